@@ -1,0 +1,41 @@
+"""Train one PyTorch model on the machines you have, wherever they are."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from skerry.errors import Error, LinkError, SetupError
+
+if TYPE_CHECKING:
+    from skerry.checkpoint import Checkpoints
+    from skerry.compress.method import Method
+    from skerry.diloco import DiLoCo
+    from skerry.protocol.timeouts import Timeouts
+    from skerry.world import World, init
+
+__all__ = [
+    "Checkpoints",
+    "DiLoCo",
+    "Error",
+    "LinkError",
+    "Method",
+    "SetupError",
+    "Timeouts",
+    "World",
+    "init",
+]
+
+# Loaded on first use, so that commands such as `skerry env` never import torch.
+_HOMES = {
+    "Checkpoints": "skerry.checkpoint",
+    "DiLoCo": "skerry.diloco",
+    "Method": "skerry.compress.method",
+    "Timeouts": "skerry.protocol.timeouts",
+    "World": "skerry.world",
+    "init": "skerry.world",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'skerry' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Launcher variables, rank order and interface choice. No torch."""

@@ -1,0 +1,1 @@
+"""Tensor layout, codecs, error feedback and outer rules."""

@@ -1,0 +1,1 @@
+"""gRPC, credentials, and the link process that drives the protocol."""

@@ -1,0 +1,45 @@
+"""What one island knows of the run, for `DiLoCo.status()` and `skerry status`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Event(Struct, frozen=True):
+    """A change in the run, with its reason."""
+
+    step: int
+    round: int
+    island: str
+    kind: Literal["joined", "left", "reset", "coordinator"]
+    reason: str
+
+
+class IslandStatus(Struct, frozen=True):
+    name: str
+    index: int | None = None
+    shape: str = ""
+    """Such as "4 ranks, FSDP2, cuda"."""
+    coordinator: bool = False
+    owner: bool = False
+    steps: int = 0
+    step_seconds: float = 0.0
+    busy: float = 1.0
+    """The share of its time, since its first step, that was not spent inside `DiLoCo.step()`."""
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    last_round: int = 0
+    """The last round that held work of this island."""
+
+
+class Status(Struct, frozen=True):
+    me: IslandStatus
+    """The island that answered."""
+    run: str = ""
+    round: int = 0
+    steps: int = 0
+    islands: tuple[IslandStatus, ...] = ()
+    events: tuple[Event, ...] = ()
+    """The most recent ones, oldest first."""
+    waiting: str | None = None
+    """Whom the next round waits for, and why."""

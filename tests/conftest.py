@@ -1,0 +1,22 @@
+import contextlib
+
+import pytest
+
+from testbed import Network, Process, missing_for_network
+from testbed.needs import need
+
+
+@pytest.fixture
+def network():
+    """Makes namespace hosts: `h1, h2 = network(2, mbit=20)`. Their processes end with the test."""
+    missing = missing_for_network()
+    need(missing is None, missing)
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(Network(*args, **kwargs))
+
+
+@pytest.fixture
+def spawn():
+    """Starts a process on this machine: `spawn("skerry", "env", env={...})`. It ends with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *command, env=None, cwd=None: stack.enter_context(Process(command, env, cwd))
