@@ -1,0 +1,1 @@
+"""The trainer behind `skerry train`. Start reading at `loop.py`."""
