@@ -1,0 +1,35 @@
+"""What the doctor or a log has shown to be wrong."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """A line of a log that follows from a cause, at its first appearance."""
+
+    line: int
+    rank: int | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A cause, the facts that show it, and its fix."""
+
+    cause: str
+    severity: Severity
+    detail: str
+    fix: str
+    host: str | None = None
+    rank: int | None = None
+    line: int | None = None
+    """In a log, counted from 1."""
+    text: str | None = None
+    """That line, safe to print."""
+    symptoms: tuple[Symptom, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.detail} (cause: {self.cause})\n{self.fix}"

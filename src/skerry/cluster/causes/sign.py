@@ -1,0 +1,64 @@
+"""The shape of a row in the table of causes."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+
+class Weight(IntEnum):
+    """How much a line proves. The lowest value in a log names the root cause."""
+
+    PROOF = 0
+    RETRY = 1
+    """A warning that healthy jobs print too. It is dropped if the job is seen to get going afterwards."""
+    LIKELY = 2
+    """A fault of its own, unless something above explains it."""
+    LAST_RESORT = 3
+    SYMPTOM = 4
+
+
+@dataclass(frozen=True)
+class Sign:
+    """One spelling of an error. Patterns see the log in lower case, and never cross a line."""
+
+    pattern: str
+    """Starts with plain text, which is all that a pass over a large log looks for."""
+    weight: Weight = Weight.PROOF
+    where: str = ""
+    """Must also match somewhere on the line."""
+    unless: str = ""
+    """Must match nowhere on the line."""
+    needs: str = ""
+    """A mark that the log must also bear, for a line that is innocent by itself."""
+    barred_by: str = ""
+    """A mark that rules this sign out."""
+    detail: str = ""
+    """Replaces the cause's own detail."""
+
+    @cached_property
+    def needle(self) -> bytes:
+        start = re.match(r"(?:(?:[^\\.\[({?*+|$^]|\\\W)(?![?*{]))+", self.pattern)
+        assert start, self.pattern
+        return re.sub(r"\\(.)", r"\1", start[0]).encode()
+
+    @cached_property
+    def regex(self) -> re.Pattern[bytes]:
+        return re.compile(self.pattern.encode(), re.MULTILINE)
+
+    def accepts(self, line: bytes) -> bool:
+        wanted, unwanted = self._conditions
+        return bool(wanted.search(line)) and not (self.unless and unwanted.search(line))
+
+    @cached_property
+    def _conditions(self) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+        return re.compile(self.where.encode()), re.compile(self.unless.encode())
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`detail` and `fix` may hold blanks, filled from a sign's named groups or by the doctor."""
+
+    detail: str
+    fix: str
+    signs: tuple[Sign, ...] = ()
