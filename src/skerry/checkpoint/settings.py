@@ -1,0 +1,42 @@
+"""Where and how often to save."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from skerry.checkpoint import contents, folder
+from skerry.checkpoint.pieces import Reader
+from skerry.errors import SetupError
+from skerry.log import log
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Saves into `folder` every `every` steps, keeps the last `keep`, and resumes from there."""
+
+    folder: str | os.PathLike[str]
+    every: int = 1000
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, str | os.PathLike) or not os.fspath(self.folder):
+            raise SetupError(f"Checkpoints(folder={self.folder!r}) must name a folder.")
+        if "://" in os.fspath(self.folder):
+            raise SetupError(f"Checkpoints needs a local or mounted folder, not the URL {self.folder}.")
+        for name in ("every", "keep"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+                raise SetupError(f"Checkpoints({name}={value!r}) must be a whole number, 1 or more.")
+
+    def weights(self) -> dict[str, Tensor]:
+        """The newest undamaged checkpoint's model, whole and on the CPU, for `model.load_state_dict`."""
+        for path in folder.candidates(Path(self.folder).expanduser(), own=None):
+            try:
+                manifest = folder.read_manifest(path)
+                folder.verify(path, manifest.files)
+                return contents.weights(Reader(path, manifest.ranks))
+            except folder.DamagedError as error:
+                log.warning("The checkpoint %s is damaged: %s. Trying the one before.", path, error)
+        raise SetupError(f"There is no usable checkpoint in {self.folder}.")
