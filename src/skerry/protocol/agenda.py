@@ -1,0 +1,175 @@
+"""What the coordinator proposes next, and whom it waits for."""
+
+from skerry.cluster.islands import MAX_ISLANDS
+from skerry.protocol.messages import Call, Offer, Report, Unusable
+from skerry.protocol.screening import screen
+from skerry.protocol.state import Change, Entry, Id, Island, Round, State, Work
+from skerry.protocol.timeouts import BEAT
+from skerry.protocol.view import View
+
+CALL_AFTER = 0.03
+"""Seconds that islands get to reach the round's end by themselves."""
+PATIENCE, MAX_PATIENCE = 2.0, 60.0
+"""A called island gets this many seconds and two of its steps, up to the maximum."""
+RETURN_GRACE = 3.0
+"""The run does not close this soon after losing an island, in case only its connection broke."""
+
+_NO_REPORT = Report(0)
+
+
+class Agenda:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._opened: tuple[int, float] | None = None
+        self._unusable: dict[Id, Unusable] = {}
+        self._lost_at = -float("inf")
+        self.waiting: str | None = None
+
+    def unusable(self, message: Unusable) -> None:
+        self._unusable[message.island] = message
+
+    def next(self, state: State, current: Entry | None) -> Round | Change | None:
+        """A plan that replaces `current`, or None to leave things as they are."""
+        self.waiting = None
+        change = self._change(state)
+        if current and current.change:
+            return None if change == current.change else change
+        if current and current.round:
+            if change.drop or not set(state.owners) <= set(change.owners):
+                return change
+            spoilt = any(self._fault(state, work.island) for work in current.round.work)
+            return self._round(state) if spoilt else None
+        if change != Change(state.coordinator, state.owners):
+            return change
+        return self._round(state) if state.started else None
+
+    def _report(self, id: Id) -> Report:
+        return self._view.peers[id].report or _NO_REPORT
+
+    def _change(self, state: State) -> Change:
+        view, me = self._view, self._view.me.id
+        drop, repair = self._departures(state)
+        staying = {id: member.island for id, member in state.members.items() if id not in drop}
+        admit = self._arrivals(state, staying)
+        everyone = staying | {island.id: island for island in admit}
+        known = {id: state.members[id].address for id in staying}
+        addresses = {id: view.addresses[id] for id in everyone if id in view.addresses and not known.get(id)}
+        cut_off = set()
+        for id in everyone:
+            if missing := [other for other in self._report(id).missing if other in everyone]:
+                cut_off.update(missing, [id])
+        central = [id for id in everyone if id not in cut_off and self._report(id).stage != "left"]
+        reachable = [id for id in central if known.get(id) or id in addresses]
+        chair = me
+        if me == state.coordinator and self._report(me).stage == "left" and not admit:
+            chair = next(iter(reachable or central), me)
+        if chair != me:
+            drop[me] = "it was told to stop, and handed in its work"
+        trainers = [id for id, island in everyone.items() if island.trains]
+        owners = tuple(id for id in everyone if id == chair or id in reachable)
+        settled = me == state.coordinator and not (drop or admit or addresses) and owners == state.owners
+        return Change(
+            chair,
+            owners,
+            tuple(admit),
+            tuple(drop.items()),
+            tuple(repair),
+            tuple(addresses.items()),
+            start=not state.started and len(trainers) >= state.size,
+            close=settled and self._all_done(state),
+        )
+
+    def _departures(self, state: State) -> tuple[dict[Id, str], list[Id]]:
+        view, drop, repair = self._view, {}, []
+        for id in state.members:
+            if id == view.me.id:
+                continue
+            if id not in view.peers:
+                drop[id], self._lost_at = "its connection closed or fell silent", view.now
+                continue
+            report = self._report(id)
+            if report.stage == "left":
+                drop[id] = "it was told to stop, and handed in its work"
+            elif report.learning:
+                drop[id] = "it fell too far behind, and is fetching the shared weights"
+            elif report.digest and view.digests.get(report.digest[0], report.digest[1]) != report.digest[1]:
+                drop[id] = "its shared weights had the wrong hash, and are being repaired"
+                repair.append(id)
+        return drop, repair
+
+    def _arrivals(self, state: State, staying: dict[Id, Island]) -> list[Island]:
+        view = self._view
+        admit = [] if view.me.id in state.members else [view.me]
+        for id, peer in view.peers.items():
+            if id in state.members or peer is view.own or not self._report(id).knocking:
+                continue
+            seated = [*staying.values(), *admit]
+            if len(seated) < MAX_ISLANDS and not any(peer.island.same_seat(other) for other in seated):
+                admit.append(peer.island)
+        return admit
+
+    def _idle(self, id: Id) -> bool:
+        return self._view.peers[id].vitals.idle > self._view.rules.timeouts.idle
+
+    def _all_done(self, state: State) -> bool:
+        view = self._view
+        finished = [id for id in state.trainers if self._report(id).stage == "finished"]
+        if not finished or any(id not in finished and not self._idle(id) for id in state.trainers):
+            return False
+        joining = [p for id, p in view.peers.items() if id not in state.members and p.run in ("", state.run)]
+        if joining:
+            self.waiting = f"{_names([peer.island for peer in joining])} to finish joining"
+            return False
+        digest = (state.index, view.digests.get(state.index))
+        agreed = all(self._report(id).digest == digest for id in state.members)
+        return agreed and view.reached(self._lost_at + RETURN_GRACE)
+
+    def _fault(self, state: State, id: Id) -> str | None:
+        message = self._unusable.get(id)
+        return message.reason if message and message.round == state.round + 1 else None
+
+    def _round(self, state: State) -> Round | None:
+        view, number = self._view, state.round + 1
+        reports = {id: self._report(id) for id in state.trainers}
+        offers = {id: r.offer for id, r in reports.items() if r.offer and r.offer.round == number}
+        active = [id for id, r in reports.items() if r.stage in ("training", "leaving") and not self._idle(id)]
+        # An island that has stopped training hands its work to the others' rounds, rather than hurry them.
+        if not offers or (active and not any(id in offers for id in active)):
+            if any(report.stage != "training" for report in reports.values()) and active:
+                self.waiting = f"{_names([state.members[id].island for id in active])} to call finish()"
+            return None
+        saved = [id for id, offer in offers.items() if offer.restore and not self._fault(state, id)]
+        if saved and offers[newest := max(saved, key=lambda id: offers[id].clock)].clock > state.clock:
+            return Round(offers[newest].clock, (Work(newest, 1),), restore=True)
+        if self._opened is None or self._opened[0] != number:
+            self._opened = (number, view.now)
+        late = [id for id in reports if id not in offers and self._await(id, number, self._opened[1])]
+        if late:
+            self.waiting = f"the update of {_names([state.members[id].island for id in late])}"
+            return None
+        return self._compose(state, offers, last=not active)
+
+    def _await(self, id: Id, number: int, opened: float) -> bool:
+        view, peer = self._view, self._view.peers[id]
+        if self._report(id).stage in ("finished", "left"):
+            return False
+        if view.rules.lockstep:
+            return not self._idle(id)
+        if view.reached(opened + CALL_AFTER) and peer.news("call", number):
+            view.send(id, Call(number))
+        patience = min(PATIENCE + 2 * peer.vitals.step_seconds, MAX_PATIENCE)
+        paused = self._report(id).stage == "training" and peer.vitals.idle > patience + BEAT
+        return not paused and not view.reached(opened + patience)
+
+    def _compose(self, state: State, offers: dict[Id, Offer], last: bool) -> Round:
+        faults = {id: why for id in offers if (why := self._fault(state, id))}
+        updates = {id: o for id, o in offers.items() if o.weight and not o.restore and id not in faults}
+        bad, norm = screen(updates, state.norms[state.next_fragment])
+        work = tuple(Work(id, offer.weight, offer.positions) for id, offer in updates.items() if id not in bad)
+        clock = max([state.clock] + [offer.clock for offer in offers.values() if not offer.restore])
+        return Round(clock, work, norm, tuple((faults | bad).items()), last)
+
+
+def _names(islands: list[Island]) -> str:
+    names = [island.name for island in islands]
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -1,0 +1,62 @@
+"""Before an island is a member: who starts the run, and who is turned away as a duplicate."""
+
+from skerry.protocol.messages import Refuse
+from skerry.protocol.state import Island
+from skerry.protocol.view import Peer, View
+
+LINGER = 1.5
+"""Seconds for the members of a living run, which keep dialling its address, to find a restarted island 0."""
+
+
+def trainers(view: View) -> list[Island]:
+    """The training islands that are here, one for each seat."""
+    seated: list[Island] = []
+    for peer in view.peers.values():
+        here = peer is view.own or peer.run is not None
+        if here and peer.island.trains and not any(peer.island.same_seat(other) for other in seated):
+            seated.append(peer.island)
+    return seated
+
+
+def first_weights(view: View) -> Island | None:
+    """If this node should start the run now: the island whose weights all will start from."""
+    size = view.rules.founds
+    # Whoever reached another node at the run's address does not hold that address.
+    if size is None or any(p.dialled or p.run != "" for p in view.peers.values() if p is not view.own):
+        return None
+    islands = trainers(view)
+    if len(islands) < size or not view.reached(view.born + LINGER):
+        return None
+    return max(islands, key=lambda island: (island.resumed, island.index is not None, -(island.index or 0)))
+
+
+def refuse_duplicates(view: View) -> None:
+    """Refuses a newcomer whose seat's holder has been heard from since it came. A restart's has not."""
+    members = view.state.members if view.state else {}
+
+    def seniority(peer: Peer) -> tuple[bool, bool, float]:
+        return (peer.island.id not in members, peer is not view.own and not peer.run, peer.since)
+
+    for id, peer in view.peers.items():
+        # Members of a run that this node does not know yet are not its to judge.
+        if id in members or peer is view.own or peer.run is None or (peer.run and not view.state):
+            continue
+        if peer.dialled and not view.state:
+            continue
+        for holder in view.peers.values():
+            if not peer.island.same_seat(holder.island) or seniority(holder) >= seniority(peer):
+                continue
+            if (holder is view.own or holder.heard_at > peer.since + 1) and peer.news("refused", True):
+                view.send(id, Refuse(_clash(peer.island, holder.island)))
+
+
+def _clash(newcomer: Island, holder: Island) -> str:
+    if newcomer.index is not None and newcomer.index == holder.index:
+        return (
+            f"Duplicate GLOBAL_RANK: {holder.index} is already taken by the running island {holder.name}. "
+            "Give each island its own GLOBAL_RANK, or leave it unset to join as an extra island."
+        )
+    return (
+        f"Duplicate GLOBAL_UNIQUE_ID: a running island is already called {holder.name}. "
+        "Give each island its own GLOBAL_UNIQUE_ID, or leave it unset."
+    )

@@ -1,0 +1,121 @@
+"""Keeps recent entries for others, and catches up from whoever is ahead."""
+
+from collections import deque
+
+from skerry.protocol.actions import Apply, Learn
+from skerry.protocol.messages import Fetch, Fetched, Parts
+from skerry.protocol.state import Entry, Id, State, advance
+from skerry.protocol.view import Peer, View
+
+BATCH_BYTES = 1 << 20
+ENTRY_BYTES = 2000
+JOINER_FACTOR = 16
+"""How much more history is kept while a joiner, which will need it, fetches the weights."""
+DONOR_GRACE = 3.0
+"""Seconds for which a lost donor may come back and go on where it stopped."""
+
+
+def _size(parts: Parts) -> int:
+    return ENTRY_BYTES + sum(map(len, parts))
+
+
+class History:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._kept: deque[tuple[Entry, Parts]] = deque()
+        self._bytes = 0
+        self._joiner_at = -float("inf")
+        self._asked: tuple[Peer, int] | None = None
+        self._behind_since: float | None = None
+        self._donor_at = 0.0
+        self.donor: Id | None = None
+        self.learning = False
+        """This node needs a whole copy of the state, and follows no entry until it has one."""
+
+    def commit(self, state: State, entry: Entry, parts: Parts) -> None:
+        view = self._view
+        view.state, events = advance(state, entry)
+        view.actions.append(Apply(state, view.state, entry, parts, events))
+        self._behind_since = None
+        self._kept.append((entry, parts))
+        self._bytes += _size(parts)
+        if any(id not in view.state.members for id in view.peers):
+            self._joiner_at = view.now
+        limit = view.rules.history_bytes * (JOINER_FACTOR if view.now - self._joiner_at < 60 else 1)
+        while self._bytes > limit and len(self._kept) > 1:
+            self._bytes -= _size(self._kept.popleft()[1])
+        if entry.change and view.me.id in entry.change.repair:
+            self.learning = True
+
+    def adopt(self, state: State) -> None:
+        self._view.state = state
+        self._view.digests.clear()
+        self._kept.clear()
+        self._bytes, self._behind_since = 0, None
+        self.learning, self.donor = False, None
+
+    def serve(self, peer: Peer, fetch: Fetch) -> None:
+        batch: list[tuple[Entry, Parts]] = []
+        size = 0
+        if self._kept and self._kept[0][0].index <= fetch.index:
+            for entry, parts in self._kept:
+                if entry.index >= fetch.index and size < BATCH_BYTES:
+                    batch.append((entry, parts))
+                    size += _size(parts)
+        self._view.send(peer.island.id, Fetched(fetch.index, tuple(batch)))
+
+    def fetched(self, peer: Peer, reply: Fetched) -> None:
+        view = self._view
+        if self._asked != (peer, reply.index):
+            return
+        self._asked = None
+        for entry, parts in reply.entries:
+            state = view.state
+            if state is None or self.learning or entry.index <= state.index:
+                continue
+            if entry.parent != state.key or len(parts) != len(state.mergers(entry)):
+                break
+            self.commit(state, entry, parts)
+        if view.state and view.state.index + 1 == reply.index and not self.learning:
+            self.learn_from(peer.island.id)
+
+    def learn_from(self, donor: Id) -> None:
+        self.learning, self.donor, self._donor_at = True, donor, self._view.now
+        self._view.actions.append(Learn(donor))
+
+    def ahead(self) -> list[Peer]:
+        """Peers that have committed more than this node."""
+        state = self._view.state
+        if state is None:
+            return [peer for peer in self._view.peers.values() if peer.run]
+        return [p for p in self._view.peers.values() if p.index > state.index and p.run == state.run]
+
+    def poll(self) -> None:
+        view, state = self._view, self._view.state
+        if state is None or self.learning:
+            return self._find_donor()
+        if self._asked and view.peers.get(self._asked[0].island.id) is self._asked[0]:
+            return
+        if not (ahead := self.ahead()):
+            return
+        chair = view.peers.get(state.coordinator)
+        if self._behind_since is None:
+            self._behind_since = view.now
+        # The coordinator's word of a commit may be on its way, and costs less than the entry's bytes.
+        if chair in ahead or chair is None or view.reached(self._behind_since + 1.0):
+            source = chair if chair in ahead else max(ahead, key=lambda peer: peer.index)
+            self._asked = (source, state.index + 1)
+            view.send(source.island.id, Fetch(state.index + 1))
+
+    def _find_donor(self) -> None:
+        view, state = self._view, self._view.state
+        if self.donor in view.peers:
+            self._donor_at = view.now
+            return
+        if state is None:
+            donors = self.ahead()
+        else:
+            donors = [p for p in view.peers.values() if p.run == state.run and p.index >= state.index]
+        if donors and (self.donor is None or view.reached(self._donor_at + DONOR_GRACE)):
+            chair = state.coordinator if state else None
+            self.learn_from(max(donors, key=lambda peer: (peer.island.id == chair, peer.index)).island.id)

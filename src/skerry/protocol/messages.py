@@ -1,0 +1,163 @@
+"""What islands say to each other. Any message may be late, or lost together with its connection."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from skerry.protocol.state import Count, Entry, Id, Key, Text
+
+Ballot = tuple[Count, Id, Count]
+"""Rank, proposer, attempt. Rank 0 is the coordinator's, and needs no promises."""
+Stage = Literal["training", "finishing", "finished", "leaving", "left"]
+Parts = tuple[bytes, ...]
+
+
+class Vitals(Struct, frozen=True, array_like=True):
+    steps: Count = 0
+    step_seconds: float = 0.0
+    idle: float = 0.0
+    """Seconds since its last step."""
+    busy: float = 1.0
+    sent_bytes: Count = 0
+    received_bytes: Count = 0
+
+
+class Offer(Struct, frozen=True, array_like=True):
+    """An island's update for one round. It never changes, and lapses when that round commits."""
+
+    round: Count
+    clock: Count
+    steps: Count
+    weight: Count
+    """The work in it. With none, it only lets the fragments take their turns."""
+    norm: float
+    positions: tuple[Count, ...] = ()
+    restore: bool = False
+
+
+class _Message(Struct, frozen=True, array_like=True):
+    pass
+
+
+class Beat(_Message, frozen=True, tag=1):
+    """To every peer, regularly. `run` is empty until the sender has the run's state."""
+
+    run: Text
+    index: Count
+    vitals: Vitals
+
+
+class Report(_Message, frozen=True, tag=2):
+    """To the coordinator, whenever it changes."""
+
+    serial: Count
+    stage: Stage = "training"
+    offer: Offer | None = None
+    missing: tuple[Id, ...] = ()
+    """Members that the sender has no connection to."""
+    digest: tuple[Count, bytes] | None = None
+    """An entry's index, and the hash of the sender's shared weights after it."""
+    knocking: bool = False
+    learning: bool = False
+
+
+class Call(_Message, frozen=True, tag=3):
+    """A round is open: offer what you have."""
+
+    round: Count
+
+
+class Share(_Message, frozen=True, tag=4):
+    """The tensors of an update that one owner merges."""
+
+    round: Count
+    owners_since: Count
+    data: bytes
+
+
+class Part(_Message, frozen=True, tag=5):
+    """An owner's merged step, the same bytes for everyone."""
+
+    serial: Count
+    key: Key
+    data: bytes
+
+
+class Unusable(_Message, frozen=True, tag=6):
+    """An owner could not read an island's share."""
+
+    round: Count
+    island: Id
+    reason: Text
+
+
+class Prepare(_Message, frozen=True, tag=7):
+    index: Count
+    ballot: Ballot
+    parent: Key
+
+
+class Promise(_Message, frozen=True, tag=8):
+    index: Count
+    ballot: Ballot
+    accepted: tuple[Ballot, Entry, Parts] | None
+
+
+class Propose(_Message, frozen=True, tag=9):
+    """Also the owners' order to merge, unless a successor is proposing the entry again with its parts."""
+
+    index: Count
+    ballot: Ballot
+    entry: Entry
+    parts: Parts | None = None
+
+
+class Accept(_Message, frozen=True, tag=10):
+    """The sender holds the entry and all its parts."""
+
+    index: Count
+    ballot: Ballot
+
+
+class Outbid(_Message, frozen=True, tag=11):
+    index: Count
+    ballot: Ballot
+
+
+class Commit(_Message, frozen=True, tag=12):
+    index: Count
+    key: Key
+
+
+class Fetch(_Message, frozen=True, tag=13):
+    index: Count
+
+
+class Fetched(_Message, frozen=True, tag=14):
+    """Committed entries from `index` on. None if the sender no longer keeps them."""
+
+    index: Count
+    entries: tuple[tuple[Entry, Parts], ...]
+
+
+class Refuse(_Message, frozen=True, tag=15):
+    reason: Text
+
+
+Message = (
+    Beat
+    | Report
+    | Call
+    | Share
+    | Part
+    | Unusable
+    | Prepare
+    | Promise
+    | Propose
+    | Accept
+    | Outbid
+    | Commit
+    | Fetch
+    | Fetched
+    | Refuse
+)

@@ -1,0 +1,267 @@
+"""One island's protocol core: events and time in, actions out.
+
+Events only record facts. `poll` then works out from the facts what is due, so no order of events is special.
+"""
+
+from msgspec.structs import replace
+
+from skerry.protocol import arrivals
+from skerry.protocol import messages as m
+from skerry.protocol.actions import Action, Called, Founded, Refused, Split
+from skerry.protocol.agenda import Agenda
+from skerry.protocol.exchange import Exchange
+from skerry.protocol.history import History
+from skerry.protocol.state import Id, Island, Key, State, found
+from skerry.protocol.timeouts import BEAT
+from skerry.protocol.view import Peer, Rules, View
+from skerry.protocol.voting import Proposer, Voter
+
+KEPT_DIGESTS = 64
+
+
+class Node:
+    def __init__(self, me: Island, rules: Rules, now: float) -> None:
+        self.view = View(me, rules, now)
+        self.stage: m.Stage = "training"
+        self._exchange = Exchange(self.view)
+        self._history = History(self.view)
+        self._voter = Voter(self.view, self._exchange)
+        self._proposer = Proposer(self.view, self._voter)
+        self._agenda = Agenda(self.view)
+        self._report = m.Report(0)
+        self._digest: tuple[int, bytes] | None = None
+        self._seen: State | None = None
+        self._first_weights: Island | None = None
+        self._next_beat = now
+
+    @property
+    def state(self) -> State | None:
+        return self.view.state
+
+    @property
+    def learning(self) -> bool:
+        return self._history.learning
+
+    def connected(self, island: Island, dialled: bool, now: float) -> None:
+        self.view.peers.pop(island.id, None)
+        self.view.peers[island.id] = Peer(island, now, dialled)
+
+    def disconnected(self, id: Id) -> None:
+        self.view.peers.pop(id, None)
+        if self.state is None or id not in self.state.members:
+            self.view.addresses.pop(id, None)
+
+    def reachable(self, id: Id, address: str) -> None:
+        """Somebody has connected to that node, which may be this one, at that address."""
+        self.view.addresses.setdefault(id, address)
+
+    def offer(self, offer: m.Offer) -> None:
+        if self.state and offer.round == self.state.round + 1 and self._exchange.offer is None:
+            self._exchange.offer = offer
+
+    def split(self, request: Split, shares: list[bytes]) -> None:
+        self._exchange.split(request, shares)
+
+    def merged(self, key: Key, part: bytes) -> None:
+        self._exchange.merged(key, part)
+
+    def unusable(self, round: int, island: Id, reason: str) -> None:
+        if self.state:
+            self.view.send(self.state.coordinator, m.Unusable(round, island, reason))
+
+    def applied(self, index: int, digest: bytes) -> None:
+        self._digest = (index, digest)
+        self.view.digests[index] = digest
+        self.view.digests.pop(index - KEPT_DIGESTS, None)
+
+    def learnt(self, donor: Id, state: State | None) -> bool:
+        """A donor's copy has arrived. Returns whether to install its weights, ahead of any later action."""
+        view, history, mine = self.view, self._history, self.state
+        if donor != history.donor:
+            return False
+        source = self._first_weights
+        if state and (mine is None or (state.run == mine.run and state.index >= mine.index)):
+            self._digest = None
+            history.adopt(state)
+            self._settle()
+        elif mine is None and source and source.id == donor and not history.ahead():
+            self._found(source)
+        else:
+            history.donor = None
+            return False
+        view.own.part = None
+        return True
+
+    def receive(self, sender: Id, message: m.Message, now: float) -> None:
+        view, state = self.view, self.state
+        view.now = now
+        if (peer := view.peers.get(sender)) is None:
+            return
+        peer.heard_at = now
+        match message:
+            case m.Beat():
+                peer.run = peer.run or message.run
+                peer.index, peer.vitals = max(peer.index, message.index), message.vitals
+            case m.Report():
+                if peer.report is None or peer.report.serial < message.serial:
+                    peer.report = message
+            case m.Call():
+                view.actions.append(Called(message.round))
+            case m.Share():
+                self._exchange.share(peer, message)
+            case m.Part():
+                if peer.part is None or peer.part.serial < message.serial:
+                    peer.part = message
+            case m.Unusable():
+                self._agenda.unusable(message)
+            case m.Prepare() | m.Propose():
+                if peer.request is None or peer.request.ballot[2] < message.ballot[2]:
+                    peer.request = message
+                if peer is not view.own:
+                    peer.index = max(peer.index, message.index - 2)
+            case m.Promise() | m.Accept() | m.Outbid():
+                self._proposer.vote(peer, message)
+            case m.Commit():
+                peer.index = max(peer.index, message.index)
+                self._commit(state, message.key)
+            case m.Fetch():
+                self._history.serve(peer, message)
+            case m.Fetched():
+                self._history.fetched(peer, message)
+                self._settle()
+            case m.Refuse():
+                view.actions.append(Refused(message.reason))
+
+    def poll(self, now: float) -> list[Action]:
+        """Everything that is due. Poll again after any event, and at `view.wake` at the latest."""
+        view = self.view
+        view.now, view.wake = now, float("inf")
+        while True:
+            before = self.state
+            self._advance()
+            if not view.to_self and self.state is before:
+                break
+            while view.to_self:
+                self.receive(view.me.id, view.to_self.popleft(), now)
+        self._beat()
+        actions, view.actions = view.actions, []
+        return actions
+
+    def waiting(self) -> str | None:
+        """Whom this node waits for, and why."""
+        view, state = self.view, self.state
+        if self._history.learning:
+            donor = view.peers.get(self._history.donor or 0)
+            return f"the shared weights from {donor.island.name if donor else 'an island that has them'}"
+        if state is None or not state.started:
+            size = state.size if state else view.rules.founds
+            here = [state.name(id) for id in state.trainers] if state else [i.name for i in arrivals.trainers(view)]
+            if size is None or (state is None and any(peer.dialled for peer in view.peers.values())):
+                return "the other islands to arrive"
+            return f"{size} islands (GLOBAL_WORLD_SIZE); here so far: {', '.join(here) or 'none'}"
+        if state.closed:
+            return None
+        chair = state.name(state.coordinator)
+        absent = ", ".join(state.name(id) for id in state.members if id not in view.peers)
+        if state.coordinator not in view.peers or not state.decides(p.island for p in view.voters(state)):
+            if state.coordinator not in view.peers:
+                cause = f"the coordinator, {chair}, is out of reach, and no reachable island has a majority"
+            else:
+                cause = "the islands within reach are no majority"
+            return f"{absent} to come back or be restarted: {cause}"
+        if view.me.id not in state.members:
+            return f"the coordinator, {chair}, to admit this island"
+        if self._proposer.entry and (awaited := self._proposer.awaited(state)):
+            return f"{', '.join(map(state.name, awaited))} to receive round {state.round + 1}"
+        if state.coordinator == view.me.id:
+            return self._agenda.waiting
+        if self.stage in ("finishing", "finished"):
+            return "the other islands to call finish()"
+        return f"the coordinator, {chair}, to commit round {state.round + 1}" if self._exchange.offer else None
+
+    def _advance(self) -> None:
+        view, proposer = self.view, self._proposer
+        arrivals.refuse_duplicates(view)
+        self._history.poll()
+        if (state := self.state) is None:
+            return self._start_run()
+        self._send_report(state)
+        if self._history.learning or state.closed:
+            return
+        self._exchange.poll(state)
+        self._voter.poll(state)
+        behind = bool(self._history.ahead())
+        proposer.seek_floor(state, behind)
+        # This node's own report may still be on its way to itself.
+        if proposer.free and not behind and not view.to_self:
+            quorate = state.decides(peer.island for peer in view.voters(state))
+            if quorate and (plan := self._agenda.next(state, proposer.entry)):
+                proposer.propose(state, plan)
+        proposer.canvass(state)
+        if (entry := proposer.entry) and proposer.carried(state) and self._commit(state, entry.key):
+            for id in view.peers:
+                if id != view.me.id:
+                    view.send(id, m.Commit(entry.index, entry.key))
+
+    def _commit(self, state: State | None, key: Key) -> bool:
+        accepted = self._voter.accepted
+        if state is None or accepted is None or accepted[1].key != key or self._history.learning:
+            return False
+        self._history.commit(state, accepted[1], accepted[2])
+        self._settle()
+        return True
+
+    def _settle(self) -> None:
+        """Forgets what concerned an index that is now decided."""
+        state, seen = self.state, self._seen
+        if state and (seen is None or state.key != seen.key):
+            self._seen = state
+            self._voter.reset()
+            self._proposer.reset()
+            self._exchange.committed(state)
+
+    def _start_run(self) -> None:
+        history = self._history
+        if history.donor in self.view.peers or (source := arrivals.first_weights(self.view)) is None:
+            return
+        if source.id == self.view.me.id:
+            self._found(source)
+        else:
+            self._first_weights = source
+            history.learn_from(source.id)
+
+    def _found(self, source: Island) -> None:
+        view = self.view
+        state = found(view.me, view.rules.founds or 1, view.rules.fragments, source.resumed)
+        self._history.adopt(state)
+        self._settle()
+        view.actions.append(Founded(state))
+
+    def _send_report(self, state: State) -> None:
+        view, learning = self.view, self._history.learning
+        report = m.Report(
+            self._report.serial,
+            self.stage,
+            self._exchange.offer,
+            tuple(id for id in state.members if id not in view.peers),
+            None if learning else self._digest,
+            knocking=view.me.id not in state.members and not learning and self.stage != "left",
+            learning=learning,
+        )
+        if report != self._report:
+            self._report = replace(report, serial=report.serial + 1)
+        # With the coordinator gone, any peer may be about to succeed it.
+        for id in [state.coordinator] if state.coordinator in view.peers else view.peers:
+            if view.peers[id].news("report", self._report.serial):
+                view.send(id, self._report)
+
+    def _beat(self) -> None:
+        view, state = self.view, self.state
+        if view.now >= self._next_beat:
+            self._next_beat = view.now + BEAT
+        view.reached(self._next_beat)
+        beat = m.Beat(state.run if state else "", state.index if state else 0, view.own.vitals)
+        version = (self._next_beat, beat.run, state and (state.coordinator, state.closed))
+        for id, peer in view.peers.items():
+            if peer is not view.own and peer.news("beat", version):
+                view.send(id, beat)

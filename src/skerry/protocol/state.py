@@ -1,0 +1,218 @@
+"""The run's one history: its entries, the state that they add up to, and who may extend it.
+
+The rules:
+1. Entry n+1 is voted on by the members that entry n left behind.
+2. A majority decides. Exactly half decides if it includes the coordinator. Where no other member accepts
+   connections nobody could succeed the coordinator, so it decides alone.
+3. Failing that, a vote from every seat decides, a restarted island voting in its predecessor's seat.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from skerry.protocol.status import Event
+
+MAX_EVENTS = 200
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Text = Annotated[str, Meta(max_length=2000)]
+Id = Count
+"""One incarnation: each start of an island draws a new one."""
+Key = tuple[Id, Count]
+"""Names one proposed entry for ever: its proposer, and that proposer's serial number."""
+
+
+class Island(Struct, frozen=True, array_like=True):
+    id: Id
+    name: Text
+    index: Count | None = None
+    trains: bool = True
+    shape: Text = ""
+    resumed: Count = 0
+    """The step of the checkpoint that it started from."""
+
+    def same_seat(self, other: "Island") -> bool:
+        return self.name == other.name or (self.index is not None and self.index == other.index)
+
+
+class Member(Struct, frozen=True, array_like=True):
+    island: Island
+    address: Text | None = None
+    """Set once somebody has connected to it there."""
+    last_round: Count = 0
+
+
+class Work(Struct, frozen=True, array_like=True):
+    """One island's part in a round."""
+
+    island: Id
+    weight: Count
+    positions: tuple[Count, ...] = ()
+
+
+class Round(Struct, frozen=True, array_like=True):
+    """Merges one fragment. Round n merges fragment (n - 1) mod F."""
+
+    clock: Count
+    work: tuple[Work, ...]
+    norm: float = 0.0
+    """The size of a typical update in it."""
+    resets: tuple[tuple[Id, Text], ...] = ()
+    last: bool = False
+    restore: bool = False
+    """Its one update is a saved state, which replaces the shared weights."""
+
+
+class Change(Struct, frozen=True, array_like=True):
+    """Alters who is in the run, and in which role."""
+
+    coordinator: Id
+    owners: tuple[Id, ...]
+    admit: tuple[Island, ...] = ()
+    drop: tuple[tuple[Id, Text], ...] = ()
+    repair: tuple[Id, ...] = ()
+    """Dropped members that must fetch the shared weights again before they return."""
+    addresses: tuple[tuple[Id, Text], ...] = ()
+    start: bool = False
+    close: bool = False
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    index: Count
+    key: Key
+    parent: Key
+    round: Round | None = None
+    change: Change | None = None
+
+
+class State(Struct, frozen=True):
+    run: Text
+    key: Key
+    size: Count
+    """Islands to wait for before training starts."""
+    members: dict[Id, Member]
+    coordinator: Id
+    owners: tuple[Id, ...]
+    clock: Count
+    merged_at: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    """For each fragment, the clock of its last round."""
+    norms: Annotated[tuple[float, ...], Meta(min_length=1)]
+    index: Count = 0
+    round: Count = 0
+    owners_since: Count = 0
+    restored_at: Count = 0
+    """The last round that replaced the shared weights."""
+    resumed: Count = 0
+    started: bool = False
+    closed: bool = False
+    positions: dict[Count, tuple[Count, ...]] = {}
+    """How far each island index has read its data, for its next incarnation."""
+    events: tuple[Event, ...] = ()
+
+    @property
+    def next_fragment(self) -> int:
+        return self.round % len(self.merged_at)
+
+    @property
+    def trainers(self) -> list[Id]:
+        return [id for id, member in self.members.items() if member.island.trains]
+
+    def name(self, id: Id) -> str:
+        return self.members[id].island.name if id in self.members else f"#{id:x}"
+
+    def mergers(self, entry: Entry) -> tuple[Id, ...]:
+        """The owners that must each publish a part for the entry that follows this state."""
+        if entry.round is None or not entry.round.work:
+            return ()
+        return (self.coordinator,) if entry.round.restore else self.owners
+
+    def decides(self, voters: Iterable[Island]) -> bool:
+        voters = list(voters)
+        present = {voter.id for voter in voters if voter.id in self.members}
+        chaired = self.coordinator in present
+        if all(member.address is None for id, member in self.members.items() if id != self.coordinator):
+            if chaired:
+                return True
+        elif 2 * len(present) + chaired > len(self.members):
+            return True
+        heirs = [voter for voter in voters if voter.id not in present]
+        return all(
+            id in present or any(heir.same_seat(member.island) for heir in heirs)
+            for id, member in self.members.items()
+        )
+
+
+def found(founder: Island, size: int, fragments: int, clock: int) -> State:
+    return State(
+        run=f"{founder.id:x}",
+        key=(founder.id, 0),
+        size=size,
+        members={founder.id: Member(founder)},
+        coordinator=founder.id,
+        owners=(founder.id,),
+        clock=clock,
+        resumed=clock,
+        merged_at=(clock,) * fragments,
+        norms=(0.0,) * fragments,
+        events=(Event(clock, 0, founder.name, "joined", "started the run"),),
+    )
+
+
+def advance(state: State, entry: Entry) -> tuple[State, list[Event]]:
+    """The state after a committed entry, and what it means for people."""
+    events: list[Event] = []
+    if entry.round:
+        state = _after_round(state, entry.round, events)
+    elif entry.change:
+        state = _after_change(state, entry.change, entry.index, events)
+    recent = (*state.events, *events)[-MAX_EVENTS:] if events else state.events
+    return replace(state, index=entry.index, key=entry.key, events=recent), events
+
+
+def _after_round(state: State, round: Round, events: list[Event]) -> State:
+    number, fragment = state.round + 1, state.next_fragment
+    members, positions = dict(state.members), dict(state.positions)
+    for work in round.work:
+        if member := members.get(work.island):
+            members[work.island] = Member(member.island, member.address, number)
+            if member.island.index is not None and work.positions:
+                positions[member.island.index] = work.positions
+    events += [Event(round.clock, number, state.name(id), "reset", why) for id, why in round.resets]
+    state = replace(state, round=number, clock=round.clock, members=members, positions=positions)
+    if round.restore:
+        count = len(state.merged_at)
+        return replace(state, restored_at=number, merged_at=(round.clock,) * count, norms=(0.0,) * count)
+    return replace(
+        state,
+        merged_at=tuple(round.clock if i == fragment else at for i, at in enumerate(state.merged_at)),
+        norms=tuple(round.norm if i == fragment else norm for i, norm in enumerate(state.norms)),
+    )
+
+
+def _after_change(state: State, change: Change, index: int, events: list[Event]) -> State:
+    members, when = dict(state.members), (state.clock, state.round)
+    for id, why in change.drop:
+        members.pop(id, None)
+        events.append(Event(*when, state.name(id), "left", why))
+    for island in change.admit:
+        members[island.id] = Member(island)
+        events.append(Event(*when, island.name, "joined", island.shape))
+    for id, address in change.addresses:
+        if id in members:
+            members[id] = replace(members[id], address=address)
+    after = replace(
+        state,
+        members=members,
+        coordinator=change.coordinator,
+        owners=change.owners,
+        owners_since=state.owners_since if change.owners == state.owners else index,
+        started=state.started or change.start,
+        closed=change.close,
+    )
+    if after.coordinator != state.coordinator:
+        why = f"took over from {state.name(state.coordinator)}"
+        events.append(Event(*when, after.name(after.coordinator), "coordinator", why))
+    return after

@@ -1,0 +1,82 @@
+"""What the parts of one node share: who it is, whom it can hear, and the state that it has reached."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from skerry.protocol.actions import Action, Send
+from skerry.protocol.messages import Message, Part, Prepare, Propose, Report, Vitals
+from skerry.protocol.state import Id, Island, State
+from skerry.protocol.timeouts import Timeouts
+
+
+@dataclass(frozen=True)
+class Rules:
+    fragments: int = 1
+    founds: int | None = None
+    """On the node that may start the run: how many islands it waits for."""
+    lockstep: bool = False
+    """Rounds wait for every island to reach the round's end by itself."""
+    history_bytes: int = 4 << 20
+    timeouts: Timeouts = field(default_factory=Timeouts)
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    """One connection. A new connection starts blank, so whatever it should know is sent again."""
+
+    island: Island
+    since: float
+    dialled: bool = False
+    """This node opened the connection."""
+    heard_at: float = -1.0
+    run: str | None = None
+    index: int = 0
+    vitals: Vitals = field(default_factory=Vitals)
+    report: Report | None = None
+    request: Prepare | Propose | None = None
+    """Its newest one that awaits this node's vote."""
+    part: Part | None = None
+    told: dict[str, object] = field(default_factory=dict)
+
+    def news(self, topic: str, version: object) -> bool:
+        """True once for each version of a topic."""
+        if self.told.get(topic) == version:
+            return False
+        self.told[topic] = version
+        return True
+
+
+class View:
+    def __init__(self, me: Island, rules: Rules, now: float) -> None:
+        self.me, self.rules = me, rules
+        self.now = self.born = now
+        self.state: State | None = None
+        self.own = Peer(me, now)
+        # A node is its own peer, so that it votes, owns and reports like any other.
+        self.peers: dict[Id, Peer] = {me.id: self.own}
+        self.addresses: dict[Id, str] = {}
+        self.digests: dict[int, bytes] = {}
+        self.actions: list[Action] = []
+        self.to_self: deque[Message] = deque()
+        self.wake = float("inf")
+
+    def send(self, to: Id, message: Message) -> None:
+        if to == self.me.id:
+            self.to_self.append(message)
+        elif to in self.peers:
+            self.actions.append(Send(to, message))
+
+    def reached(self, moment: float) -> bool:
+        """Whether that time has come. If not, the node asks to be polled then."""
+        if self.now < moment:
+            self.wake = min(self.wake, moment)
+        return self.now >= moment
+
+    def voters(self, state: State) -> list[Peer]:
+        """The connected members, and the restarted islands whose predecessors are not connected."""
+        absent = [member.island for id, member in state.members.items() if id not in self.peers]
+        return [
+            peer
+            for id, peer in self.peers.items()
+            if id in state.members or any(peer.island.same_seat(island) for island in absent)
+        ]

@@ -1,0 +1,152 @@
+"""Agreement on the next entry: one instance of Paxos for each index.
+
+The coordinator that the state names proposes at rank 0, without asking. Anyone else first collects promises
+at a higher rank, and must then finish any entry that a voter had accepted. A voter accepts a round only
+when it holds all its parts, so a successor can always finish one. Only a proposer declares a commit, which
+is why it may replace its own entry until then.
+"""
+
+from skerry.protocol.exchange import Exchange
+from skerry.protocol.messages import Accept, Ballot, Outbid, Parts, Prepare, Promise, Propose
+from skerry.protocol.state import Change, Entry, Id, Island, Round, State
+from skerry.protocol.view import Peer, View
+
+TURN = 0.5
+"""Seconds between one possible successor's bid and the next one's."""
+
+
+class Voter:
+    def __init__(self, view: View, exchange: Exchange) -> None:
+        self._view, self._exchange = view, exchange
+        self.reset()
+
+    def reset(self) -> None:
+        self.promised: Ballot = (0, 0, 0)
+        self.promised_at = -float("inf")
+        self.accepted: tuple[Ballot, Entry, Parts] | None = None
+
+    def poll(self, state: State) -> None:
+        view = self._view
+        for id, peer in view.peers.items():
+            request = peer.request
+            if request is None or request.index > state.index + 1:
+                continue
+            parent = request.parent if isinstance(request, Prepare) else request.entry.parent
+            if request.index <= state.index or parent != state.key:
+                peer.request = None
+            elif request.ballot < self.promised:
+                peer.request = None
+                view.send(id, Outbid(request.index, self.promised))
+            elif isinstance(request, Prepare):
+                # An island that alone has lost the coordinator must not unseat it.
+                if id == state.coordinator or state.coordinator not in view.peers:
+                    peer.request, self.promised, self.promised_at = None, request.ballot, view.now
+                    view.send(id, Promise(request.index, request.ballot, self.accepted))
+            elif (parts := self._exchange.parts(state, request)) is not None:
+                peer.request, self.promised = None, request.ballot
+                self.accepted = (request.ballot, request.entry, parts)
+                view.send(id, Accept(request.index, request.ballot))
+
+
+class Proposer:
+    def __init__(self, view: View, voter: Voter) -> None:
+        self._view, self._voter = view, voter
+        self._serial = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.request: Prepare | Propose | None = None
+        self.free = False
+        """This node may propose what it likes."""
+        self._rank = self._highest = self._defeats = 0
+        self._ready_since: float | None = None
+        self._votes: dict[Id, Island] = {}
+        self._found: tuple[Ballot, Entry, Parts] | None = None
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.request.entry if isinstance(self.request, Propose) else None
+
+    def vote(self, peer: Peer, vote: Promise | Accept | Outbid) -> None:
+        request = self.request
+        if request is None or vote.index != request.index:
+            return
+        if isinstance(vote, Outbid):
+            if vote.ballot[:2] > request.ballot[:2]:
+                self._highest, self._defeats = max(self._highest, vote.ballot[0]), self._defeats + 1
+                self._stand_down()
+        elif vote.ballot == request.ballot:
+            self._votes[peer.island.id] = peer.island
+            found = vote.accepted if isinstance(vote, Promise) else None
+            if found and (self._found is None or found[0] > self._found[0]):
+                self._found = found
+
+    def seek_floor(self, state: State, behind: bool) -> None:
+        """Gains the right to propose, if this node is the one that should."""
+        view = self._view
+        chair = state.coordinator == view.me.id
+        if behind or (not chair and state.coordinator in view.peers):
+            if self._rank:
+                self._stand_down()
+            self._ready_since = None
+        elif isinstance(self.request, Prepare):
+            if state.decides(self._votes.values()):
+                self.request, self.free = None, self._found is None
+                if self._found:
+                    self._ask(Propose(state.index + 1, self._ballot(), *self._found[1:]))
+        elif self.request is None and not self.free:
+            if chair and not self._defeats:
+                self.free = True
+            elif self._my_turn(state, chair):
+                self._rank = self._highest = max(self._highest, self._voter.promised[0]) + 1
+                self._found = None
+                self._ask(Prepare(state.index + 1, self._ballot(), state.key))
+
+    def propose(self, state: State, plan: Round | Change) -> None:
+        ballot, index = self._ballot(), state.index + 1
+        round, change = (plan, None) if isinstance(plan, Round) else (None, plan)
+        self._ask(Propose(index, ballot, Entry(index, ballot[1:], state.key, round, change)))
+
+    def canvass(self, state: State) -> None:
+        if self.request:
+            for peer in self._view.voters(state):
+                if peer.news("request", self.request.ballot):
+                    self._view.send(peer.island.id, self.request)
+
+    def awaited(self, state: State) -> list[Id]:
+        """Connected members that have not voted."""
+        return [id for id in state.members if id not in self._votes and id in self._view.peers]
+
+    def carried(self, state: State) -> bool:
+        entry = self.entry
+        if entry is None or self._view.me.id not in self._votes:
+            return False
+        # A fresh round also waits for all who can answer, so that nobody has to fetch its bytes twice.
+        if entry.round and self.free and self.awaited(state):
+            return False
+        return state.decides(self._votes.values())
+
+    def _my_turn(self, state: State, chair: bool) -> bool:
+        view, me = self._view, self._view.me.id
+        voters = view.voters(state)
+        reachable = [id for id, member in state.members.items() if member.address and id in view.peers]
+        able = chair or me in reachable or me in view.addresses
+        if not able or view.own not in voters or not state.decides(peer.island for peer in voters):
+            self._ready_since = None
+            return False
+        if self._ready_since is None:
+            self._ready_since = view.now
+        # A restarted island goes last, which gives every survivor time to show it a newer state.
+        place = 0 if chair else 1 + (reachable.index(me) if me in reachable else len(reachable) + 3)
+        pause: float = TURN * (place + 2 ** min(self._defeats, 8) - 1)
+        return view.reached(max(self._ready_since + pause, self._voter.promised_at + pause + TURN))
+
+    def _ballot(self) -> Ballot:
+        self._serial += 1
+        return (self._rank, self._view.me.id, self._serial)
+
+    def _ask(self, request: Prepare | Propose) -> None:
+        self.request, self._votes = request, {}
+
+    def _stand_down(self) -> None:
+        self.request, self.free, self._ready_since = None, False, None
