@@ -136,8 +136,8 @@ def _describe(cause: str, sign: Sign, hit: _Hit) -> Finding:
 def _line_around(block: bytes, position: int) -> tuple[int, int]:
     low, high = max(position - _REACH, 0), position + _REACH
     start = max(block.rfind(b"\n", low, position) + 1, block.rfind(b"\r", low, position) + 1, low)
-    end = block.find(b"\n", position, high)
-    return start, high if end < 0 else end
+    ends = (block.find(ending, position, high) for ending in (b"\n", b"\r"))
+    return start, min((end for end in ends if end >= 0), default=high)
 
 
 def _excerpt(before: bytes, after: bytes) -> str:

@@ -44,7 +44,9 @@ class Sign:
 
     @cached_property
     def regex(self) -> re.Pattern[bytes]:
-        return re.compile(self.pattern.encode(), re.MULTILINE)
+        # The look-ahead repeats part of `accepts`, to pass over a flood of harmless retries without Python.
+        spared = rf"(?![^\r\n]{{0,200}}?(?:{self.unless}))" if self.unless else ""
+        return re.compile((self.pattern + spared).encode(), re.MULTILINE)
 
     def accepts(self, line: bytes) -> bool:
         wanted, unwanted = self._conditions

@@ -342,9 +342,8 @@ CAUSES = {
         "Mend the error on this line; its traceback is just above it.",
         (
             Sign(
-                r"error: ",
+                r"error: (?<=[a-z]error: )",
                 LAST_RESORT,
-                where=r"(?:^|[\s:\]])[\w.]*[a-z]error: ",
                 unless=rf"{_COMMS}|childfailed|connect|socket|timed? ?out|broken ?pipe|signal|warn|cuda "
                 r"error",
                 needs="traceback",

@@ -1,0 +1,1 @@
+"""The work behind `skerry doctor`, `skerry explain` and `skerry plan`."""

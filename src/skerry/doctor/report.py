@@ -1,0 +1,101 @@
+"""What the doctor prints, and what `skerry plan` reads back."""
+
+import json
+from typing import Annotated, Any
+
+import msgspec
+
+from skerry.cluster.causes import Finding
+from skerry.doctor.display import show_finding, show_table
+from skerry.doctor.units import show_rate
+from skerry.errors import SetupError
+
+VERSION = 1
+MAX_BYTES = 64 << 20
+_ORDER = {"error": 0, "warning": 1, "info": 2}
+
+
+class Link(msgspec.Struct, frozen=True, rename={"source": "from", "target": "to"}):
+    """One direction between two hosts. A link that could not be measured is left out."""
+
+    source: str
+    target: str
+    mbit_per_s: Annotated[float, msgspec.Meta(gt=0)]
+    rtt_ms: Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Host(msgspec.Struct, frozen=True):
+    name: str
+    address: str
+    ranks: int = 1
+    island: int | None = None
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """Filled as the doctor goes, so that it can be printed at any moment."""
+
+    version: int = VERSION
+    hosts: list[Host] = []
+    links: list[Link] = []
+    findings: list[Finding] = []
+
+    def has_errors(self) -> bool:
+        return any(found.severity == "error" for found in self.findings)
+
+    def as_json(self) -> str:
+        """On one line, which a launcher neither splits nor prefixes twice."""
+        return msgspec.json.encode(msgspec.structs.replace(self, findings=self._sorted())).decode()
+
+    def as_text(self) -> str:
+        parts = []
+        if self.hosts:
+            rows = [(host.name, host.address, str(host.island or 0), str(host.ranks)) for host in self.hosts]
+            parts.append(show_table([("host", "address", "island", "ranks"), *rows], left=2))
+        if self.links:
+            rows = [
+                (k.source, k.target, show_rate(k.mbit_per_s * 1e6), f"{k.rtt_ms:.2f} ms") for k in self.links
+            ]
+            parts.append(show_table([("from", "to", "bandwidth", "round trip"), *rows], left=2))
+        findings = self._sorted()
+        errors, warnings = (
+            sum(found.severity == kind for found in findings) for kind in ("error", "warning")
+        )
+        total = (
+            f"{errors or 'No'} error{'s' * (errors != 1)}, {warnings or 'no'} warning{'s' * (warnings != 1)}."
+        )
+        return "\n\n".join([*parts, *map(show_finding, findings), total])
+
+    def _sorted(self) -> list[Finding]:
+        return sorted(dict.fromkeys(self.findings), key=lambda found: _ORDER[found.severity])
+
+
+def read_report(data: bytes, name: str) -> Report:
+    """The hosts and links of a saved report. A launcher's own lines and prefixes may surround it."""
+    remedy = "Save one with `skerry doctor --json > FILE`."
+    if len(data) > MAX_BYTES:
+        raise SetupError(f"{name} is over {MAX_BYTES >> 20} MiB, too large for a doctor's report. {remedy}")
+    document = _find_document(data.decode(json.detect_encoding(data), errors="replace"))
+    if document is None:
+        raise SetupError(f"{name} holds no doctor's report. {remedy}")
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise SetupError(
+            f"{name} has version {version}, and this Skerry reads up to {VERSION}. Upgrade Skerry."
+        )
+    try:
+        return msgspec.convert(document | {"findings": []}, Report)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{name} is not a doctor's report: {error}. {remedy}") from None
+
+
+def _find_document(text: str) -> dict[str, Any] | None:
+    start = text.find("{")
+    while start >= 0:
+        try:
+            document, _ = json.JSONDecoder().raw_decode(text, start)
+            if "links" in document:
+                return dict(document)
+        except (ValueError, RecursionError):
+            pass
+        line_end = text.find("\n", start)
+        start = text.find("{", line_end) if line_end >= 0 else -1
+    return None
