@@ -1,0 +1,1 @@
+"""Starts islands and ranks, here or over ssh, and stops them together."""

@@ -1,0 +1,79 @@
+"""Makes torch's default process group, and takes it down at exit."""
+
+import atexit
+import contextlib
+import functools
+import os
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from skerry.cluster.placement import Fault
+from skerry.log import log
+from skerry.world.assembly import Assembly
+from skerry.world.roll_call import linger
+from skerry.world.waiting import Wait, in_background
+
+COLLECTIVE_TIMEOUT = 45 * 60
+"""Longer than DiLoCo's longest wait, through which an island's other ranks sit in a collective."""
+
+
+def create_group(assembly: Assembly, device: torch.device, timeout: float) -> None:
+    seat, backend = assembly.seat, assembly.caller.backend
+    patience = timedelta(seconds=max(COLLECTIVE_TIMEOUT, timeout))
+    store = dist.PrefixStore("group", assembly.store)
+    create = functools.partial(dist.init_process_group, backend, timeout=patience)
+    ranked = functools.partial(create, store=store, rank=seat.rank, world_size=seat.size)
+    if backend == "mpi":
+        create()
+    elif backend == "gloo" and seat.size > 1:
+        # Everyone is present, so Gloo connects at once unless something is in the way.
+        seconds = min(timeout, 60 + seat.size / 4)
+        wait, connecting = Wait(seconds), in_background(ranked)
+        while not connecting.done():
+            if wait.report_due() and seat.local_rank == 0:
+                log.info(f"All ranks are present. Waiting, for up to {seconds:g} s, for them to connect.")
+            if not wait.pause():
+                raise _blocked(assembly, seconds)
+        connecting.result()
+    else:
+        ranked(device_id=device if "nccl" in backend else None)
+    assembly.meeting.store.set_timeout(patience)
+    assembly.store.add("connected", 1)
+    if assembly.meeting.leads:
+        # A short script could otherwise end, and take the store with it, while others still read it.
+        linger(lambda: assembly.store.add("connected", 0) >= seat.size, min(timeout, 60))
+    _close_at_exit(os.getpid())
+
+
+def _blocked(assembly: Assembly, seconds: float) -> Fault:
+    route = assembly.route
+    return Fault(
+        f"All ranks answered the roll call, but they could not connect to each other in {seconds:g} s "
+        f"({assembly.caller.host} uses {os.environ['GLOO_SOCKET_IFNAME']}; its route is from {route.address}).\n"
+        "Ranks of one island also talk on ports that the kernel picks. Open all ports between their hosts, "
+        "or make the hosts separate islands. `skerry doctor` names the pair.",
+        "ports-blocked",
+    )
+
+
+@functools.cache
+def _close_at_exit(pid: int) -> None:
+    atexit.register(_close, pid)
+
+
+def _close(pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    if dist.is_initialized():
+        if dist.get_backend() == "gloo":
+            dist.destroy_process_group()
+        else:
+            # NCCL waits here for ranks that may be stuck, and the launcher cannot act until this one ends.
+            with contextlib.suppress(TimeoutError, RuntimeError):
+                in_background(dist.destroy_process_group).result(15)
+    # Gloo's threads need the GIL to drop a finished collective's tensors. If they ask for it once the
+    # interpreter is shutting down, the process aborts.
+    time.sleep(0.05)

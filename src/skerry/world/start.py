@@ -1,0 +1,168 @@
+"""init(), from top to bottom."""
+
+import math
+import os
+import secrets
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from skerry.cluster import cores
+from skerry.cluster.inheritance import before_init, export, locate
+from skerry.cluster.interfaces import is_own
+from skerry.cluster.islands import Run, is_loopback, read_run
+from skerry.cluster.placement import Placement, text
+from skerry.cluster.roll import Seat
+from skerry.errors import SetupError
+from skerry.log import configure, log
+from skerry.world.adoption import adopt
+from skerry.world.assembly import Assembly, assemble
+from skerry.world.devices import parse_device
+from skerry.world.group import create_group
+from skerry.world.store import Meeting
+from skerry.world.world import World
+
+DEFAULT_TIMEOUT = 300.0
+
+
+@dataclass
+class _Started:
+    """What the last init() left. Like torch's default group, there is one for the whole process."""
+
+    world: World | None = None
+    group: int = 0
+    """The group's id. A reference would keep its threads alive after destroy_process_group()."""
+    placement: Placement | None = None
+    meeting: Meeting | None = None
+
+
+_last = _Started()
+
+
+def init(
+    backend: str | None = None,
+    *,
+    device: str | torch.device | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    timeout: float | timedelta | None = None,
+) -> World:
+    """Makes this island torch's default process group, under any launcher or none.
+
+    Arguments beat variables, and variables beat detection. A second call returns the same World, and a
+    process group that already exists is kept.
+
+    Args:
+        backend: NCCL on GPUs and Gloo on CPUs, unless this or SKERRY_BACKEND names another.
+        device: This rank's own GPU if there are any, else the CPU.
+        rank: Like RANK. The roll call may renumber it, to keep a host's ranks together.
+        world_size: Like WORLD_SIZE.
+        master_addr: Like MASTER_ADDR.
+        master_port: Like MASTER_PORT.
+        timeout: Seconds to wait for the island's other ranks. Like SKERRY_INIT_TIMEOUT; 300 by default.
+    """
+    configure()
+    run = read_run(os.environ)
+    if _last.world and dist.is_initialized() and _last.group == id(dist.group.WORLD):
+        return _last.world
+    seconds = _seconds(timeout)
+    backend = (backend or text(os.environ, "SKERRY_BACKEND")).lower().replace("oneccl", "ccl") or None
+    if dist.is_initialized():
+        seat, chosen, number = adopt(parse_device(device, str(dist.get_backend())), _joiner_number())
+        os.environ.update(_rank_variables(seat))
+    else:
+        given = {
+            "RANK": rank,
+            "WORLD_SIZE": world_size,
+            "MASTER_ADDR": master_addr,
+            "MASTER_PORT": master_port,
+        }
+        placement = _place({name: str(value) for name, value in given.items() if value is not None})
+        seat, chosen, number = _start(placement, parse_device(device, backend), backend, seconds)
+    island, islands = _island(run, number)
+    place = (seat.rank, seat.size, seat.local_rank, seat.local_size, seat.node_rank)
+    _last.world, _last.group = World(chosen, *place, island, islands), id(dist.group.WORLD)
+    return _last.world
+
+
+def _seconds(timeout: float | timedelta | None) -> float:
+    given = text(os.environ, "SKERRY_INIT_TIMEOUT") or DEFAULT_TIMEOUT if timeout is None else timeout
+    try:
+        seconds = given.total_seconds() if isinstance(given, timedelta) else float(given)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0 < seconds <= 10**7:
+        name = "SKERRY_INIT_TIMEOUT" if timeout is None else "timeout"
+        raise SetupError(f"{name} is {given!r}. Give a number of seconds above 0, and at most 10000000.")
+    return seconds
+
+
+def _place(arguments: dict[str, str]) -> Placement:
+    placement = locate(os.environ, arguments)
+    for warning in placement.warnings:
+        log.warning(warning)
+    return placement
+
+
+def _start(
+    placement: Placement, device: torch.device, backend: str | None, timeout: float
+) -> tuple[Seat, torch.device, int]:
+    earlier = _last.meeting if placement == _last.placement else None
+    assembly = assemble(placement, timeout, device=device, backend=backend, meeting=earlier)
+    _last.placement, _last.meeting = placement, assembly.meeting
+    seat = assembly.seat
+    number = int(assembly.store.compare_set("island", "", str(_joiner_number())))
+    if seat.gpu is not None:
+        device = torch.device("cuda", seat.gpu)
+        torch.cuda.set_device(device)
+    export(_variables(assembly, placement), placement)
+    _share_cores(seat, placement)
+    log.debug(f"{placement.launcher}'s rank {placement.rank} is {seat}, on {device} and {assembly.route}.")
+    create_group(assembly, device, timeout)
+    return seat, device, number
+
+
+def _rank_variables(seat: Seat) -> dict[str, str]:
+    values = {"RANK": seat.rank, "WORLD_SIZE": seat.size, "GROUP_RANK": seat.node_rank}
+    values |= {"LOCAL_RANK": seat.local_rank, "LOCAL_WORLD_SIZE": seat.local_size}
+    return {name: str(value) for name, value in values.items()}
+
+
+def _variables(assembly: Assembly, placement: Placement) -> dict[str, str]:
+    seat, meeting, before = assembly.seat, assembly.meeting, before_init(os.environ)
+    master = placement.master_addr or meeting.host
+    if placement.sources.get("master_addr", "").startswith("SLURM_") and not is_loopback(seat.first):
+        # The first listed host holds the store, but other libraries take MASTER_ADDR for rank 0's host.
+        master = seat.first
+    elif not placement.master_addr and is_own(master):
+        master = assembly.route.address
+    values = _rank_variables(seat) | {"MASTER_ADDR": master, "MASTER_PORT": str(meeting.port)}
+    # Gloo's interface matters under NCCL too: DiLoCo makes a Gloo group of its own.
+    values["GLOO_SOCKET_IFNAME"] = text(before, "GLOO_SOCKET_IFNAME") or assembly.route.interface
+    if "nccl" in assembly.caller.backend:
+        values["NCCL_SOCKET_IFNAME"] = text(before, "NCCL_SOCKET_IFNAME") or f"={assembly.route.interface}"
+    return values
+
+
+def _share_cores(seat: Seat, placement: Placement) -> None:
+    if placement.world_size == 1 or cores.threads_were_chosen(os.environ):
+        return
+    # Any count other than the ones that torch starts with came from torch.set_num_threads().
+    usable = cores.usable_cores()
+    if torch.get_num_threads() in (usable, len(cores.allowed_cpus()), psutil.cpu_count(logical=False)):
+        torch.set_num_threads(max(1, usable // seat.sharers))
+
+
+def _joiner_number() -> int:
+    return 1000 + secrets.randbelow(2**20 - 1000)
+
+
+def _island(run: Run | None, joiner_number: int) -> tuple[int, int | None]:
+    if run is None:
+        return 0, 1
+    return (joiner_number if run.index is None else run.index), run.size

@@ -1,0 +1,178 @@
+"""Opens the island's key-value store, or connects to it."""
+
+import contextlib
+import errno
+import secrets
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from skerry.cluster.interfaces import is_own, resolve
+from skerry.cluster.islands import is_loopback, join_address
+from skerry.cluster.placement import LOOPBACK, Fault, Placement, ports_for
+from skerry.log import log
+from skerry.world.waiting import Wait, in_background
+
+_OWNER, _JOB = "skerry/owner", "skerry/job"
+_HANDSHAKE = 10
+_STAND_IN_AFTER = 10
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A connection to the store that all of an island's ranks share."""
+
+    store: dist.Store
+    leads: bool
+    """Whether this process calls the roll. It must outlive the others' use of the store."""
+    host: str
+    """The store's address, as this process reached it."""
+    port: int
+    reused: bool = False
+    """Whether the store may hold an earlier roll call of this same job."""
+    server: dist.Store | None = None
+
+
+@dataclass(frozen=True)
+class _Server:
+    store: dist.TCPStore
+    owner: bytes
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Listens on loopback for a master on loopback, and otherwise on every address."""
+    if is_loopback(host):
+        address = LOOPBACK if host.lower() == "localhost" else host
+        return socket.create_server(
+            (address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+def _serve(host: str, ports: list[int], job: str) -> _Server | None:
+    """A store on the first free port, or None if all are taken."""
+    for port in ports:
+        try:
+            listener = listen(host, port)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                continue
+            raise Fault(f"Cannot listen on port {port} ({error}).\nChoose another MASTER_PORT.") from None
+        own = listener.getsockname()[0]
+        store = dist.TCPStore(
+            own if is_loopback(own) else LOOPBACK,
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
+        )
+        owner = secrets.token_hex(8)
+        store.multi_set([_OWNER, _JOB], [owner, job])
+        return _Server(store, owner.encode())
+    return None
+
+
+class _Dialler:
+    """Tries each of a master's addresses and ports, and remembers why each failed."""
+
+    def __init__(self, host: str, ports: list[int], job: str | None) -> None:
+        self.host, self.ports, self.job = host, ports, job
+        self.addresses: list[str] = []
+        self.reason, self.cause = "", "master-unreachable"
+        self._clients: dict[tuple[str, int], dist.TCPStore | None] = {}
+
+    def attempt(self) -> tuple[dist.TCPStore, str, int] | None:
+        try:
+            self.addresses, self.cause = resolve(self.host), "master-unreachable"
+        except Fault as fault:
+            # A pod's name often appears some time after the pod.
+            self.reason, self.cause = str(fault).partition("\n")[0].rstrip("."), fault.cause
+            return None
+        for port in self.ports:
+            for address in self.addresses:
+                store = self._connect(address, port)
+                try:
+                    if store and (self.job is None or self._is_ours(store)):
+                        return store, address, port
+                except dist.DistError:
+                    del self._clients[address, port]
+        return None
+
+    def _is_ours(self, store: dist.TCPStore) -> bool:
+        self.reason = "another program or job listens there"
+        return store.check([_JOB]) and store.get(_JOB).decode(errors="replace") == self.job
+
+    def _connect(self, address: str, port: int) -> dist.TCPStore | None:
+        if (address, port) not in self._clients:
+            try:
+                # torch would retry in silence, and never tell refused from timed out.
+                socket.create_connection((address, port), timeout=2).close()
+            except OSError as error:
+                if port == self.ports[0]:
+                    self.reason = (error.strerror or "timed out: is a firewall in the way?").lower()
+                return None
+            patience = timedelta(seconds=_HANDSHAKE)
+            try:
+                client = in_background(lambda: dist.TCPStore(address, port, timeout=patience))
+                self._clients[address, port] = client.result(_HANDSHAKE)
+            except (TimeoutError, dist.DistError):
+                self.reason = "another program listens there"
+                # A busy store deserves another try, but a stranger on one of several ports does not.
+                if len(self.ports) > 1:
+                    self._clients[address, port] = None
+        return self._clients.get((address, port))
+
+
+def _in_use(port: int) -> Fault:
+    return Fault(
+        f"Port {port} on {socket.gethostname()} is in use by another program or job.\n"
+        "Give this job its own MASTER_PORT.",
+        "port-in-use",
+    )
+
+
+def open_store(placement: Placement, timeout: float) -> Meeting:
+    """`placement` must name the master, as find_master() leaves it."""
+    host, port = placement.master_addr, placement.master_port
+    assert host and port
+    if placement.world_size == 1:
+        return Meeting(dist.HashStore(), True, LOOPBACK, port)
+    ports = ports_for(placement.job) if placement.job else [port]
+    serves = placement.opens_store and not placement.agent_store
+    server = _serve(host, ports, placement.job) if serves else None
+    dialler = _Dialler(host, ports, None if placement.agent_store else placement.job)
+    wait = Wait(timeout)
+    while not (reached := dialler.attempt()):
+        here = any(map(is_own, dialler.addresses))
+        if serves and not server and here:
+            # Perhaps the port's last user was just leaving.
+            server = _serve(host, ports, placement.job)
+            if not server and wait.elapsed > min(3, timeout / 2):
+                raise _in_use(port)
+        elif (
+            here and not (server or placement.agent_store or placement.job) and wait.elapsed > _STAND_IN_AFTER
+        ):
+            # Without a store, nobody could report that rank 0 is missing or on another host.
+            with contextlib.suppress(Fault):
+                server = _serve(host, ports, placement.job)
+        fact = f"at {join_address(host, port)}, where rank 0 should listen ({dialler.reason})"
+        if wait.report_due():
+            log.info(f"Rank {placement.rank} is waiting, for up to {timeout:g} s, for an answer {fact}.")
+        if not wait.pause():
+            raise Fault(
+                f"Nobody answered {fact}, in {timeout:g} s of tries from {socket.gethostname()}.\n"
+                "Check that rank 0 started, that MASTER_ADDR names its host, and that the port is open.",
+                dialler.cause,
+            )
+    store, address, port = reached
+    store.set_timeout(timedelta(seconds=max(timeout, 60)))
+    if placement.agent_store:
+        return Meeting(store, placement.rank == 0, address, port, reused=True)
+    if server and store.get(_OWNER) == server.owner:
+        return Meeting(store, True, address, port, server=server.store)
+    return Meeting(store, False, address, port)
