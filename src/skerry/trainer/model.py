@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from skerry.trainer.presets import Shape
 
@@ -91,6 +92,8 @@ class Transformer(nn.Module):
     def __init__(self, shape: Shape, vocabulary: int) -> None:
         super().__init__()
         self.shape = shape
+        self.recompute = False
+        """Activation checkpointing: keep each block's input only, and redo the rest in the backward pass."""
         self.embedding = nn.Embedding(vocabulary, shape.width)
         self.positions = nn.Embedding(shape.context, shape.width) if shape.style == "gpt" else None
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
@@ -110,5 +113,8 @@ class Transformer(nn.Module):
             x = x + self.positions.weight[:length]
         x = F.dropout(x, self.shape.dropout, self.training)
         for block in self.blocks:
-            x = block(x, rotation)
+            if self.recompute and self.training:
+                x = checkpoint(block, x, rotation, use_reentrant=False)
+            else:
+                x = block(x, rotation)
         return F.linear(self.norm(x), self.embedding.weight)

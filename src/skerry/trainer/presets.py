@@ -18,6 +18,13 @@ class Shape(Struct, frozen=True):
     context: int
     dropout: float = 0.0
 
+    def parameters(self, vocabulary: int) -> int:
+        """How many a model of this shape has, without building it."""
+        attention = 2 * self.width + 2 * self.kv_heads * self.width // self.heads
+        feed_forward = self.hidden * (2 if self.style == "gpt" else 3)
+        positions = self.context if self.style == "gpt" else 0
+        return self.width * (vocabulary + positions + self.layers * (attention + feed_forward + 2) + 1)
+
 
 SHAPES = {
     "gpt-tiny": Shape("gpt", layers=4, heads=4, kv_heads=4, width=128, hidden=512, context=64),
@@ -28,7 +35,11 @@ SHAPES = {
     "llama-1b": Shape("llama", layers=22, heads=32, kv_heads=4, width=2048, hidden=5632, context=2048),
 }
 
-_LARGE_TOKENIZER = {"tokenizer": "openai-community/gpt2"}
+DEMO_STEPS = 1000
+"""With no data given: about a minute for two islands on two cores."""
+
+GPT2_TOKENIZER = "openai-community/gpt2"
+_LARGE_TOKENIZER = {"tokenizer": GPT2_TOKENIZER}
 
 # What each preset changes in the defaults of `config.Config`, which are those of gpt-tiny.
 RECIPES: dict[str, dict[str, Any]] = {

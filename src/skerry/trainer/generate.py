@@ -1,0 +1,84 @@
+"""Text from a trained model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+import skerry
+from skerry.log import log
+from skerry.trainer import tokenizers
+from skerry.trainer.folder import CHECKPOINTS, SUMMARY, WEIGHTS, Record, has_checkpoints
+from skerry.trainer.network import build
+
+
+def _load(folder: Path, record: Record) -> nn.Module:
+    """The final weights of a finished run, or else those of the newest checkpoint."""
+    unfinished = not (folder / SUMMARY).exists() and has_checkpoints(folder)
+    if not unfinished and not (folder / WEIGHTS).exists():
+        raise skerry.SetupError(f"{folder} holds no weights yet. Wait for the run's first checkpoint.")
+    model: nn.Module
+    if not unfinished and not record.model.built_in:
+        model = build(replace(record.model, name=str(folder.absolute())), record.vocabulary.size)
+        return model
+    model = build(record.model, record.vocabulary.size)
+    if unfinished:
+        log.info("This run has not finished, so the sample comes from its newest checkpoint.")
+    try:
+        weights = (
+            skerry.Checkpoints(folder / CHECKPOINTS).weights() if unfinished else load_file(folder / WEIGHTS)
+        )
+        for name, weight in model.named_parameters():
+            weight.data.copy_(weights[name])
+    except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+        raise skerry.SetupError(
+            f"The weights in {folder} are damaged, or of another model: {error}"
+        ) from None
+    return model
+
+
+class Writer:
+    def __init__(self, folder: Path, record: Record) -> None:
+        self._record = record
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._tokenizer = tokenizers.restore(record.vocabulary, folder)
+        self._model = _load(folder, record).to(self._device).eval()
+
+    def write(
+        self, prompt: str, count: int, temperature: float, top_k: int, seed: int | None
+    ) -> Iterator[str]:
+        """The prompt, then `count` tokens' text, each part as soon as it is known."""
+        random = torch.Generator()
+        random.manual_seed(random.seed() if seed is None else seed)
+        tokens = self._tokenizer.encode(prompt).tolist() or self._tokenizer.opening().tolist()
+        yield prompt
+        shown = len(tokens)
+        for left in reversed(range(count)):
+            tokens.append(_choose(self._logits(tokens), temperature, top_k, random))
+            # A token's text may depend on those before it, and one character may take several tokens.
+            first = max(shown - 8, 0)
+            before, after = (self._tokenizer.decode(tokens[first:stop]) for stop in (shown, None))
+            if not after.endswith("\ufffd") or not left:
+                yield after[len(before) :]
+                shown = len(tokens)
+
+    @torch.inference_mode()
+    def _logits(self, tokens: list[int]) -> Tensor:
+        window = torch.tensor([tokens[-(self._record.model.context or 1) :]], device=self._device)
+        output = self._model(window)
+        logits: Tensor = getattr(output, "logits", output)
+        # A model may have more rows than its tokenizer has tokens.
+        return logits[0, -1, : self._record.vocabulary.size].double().cpu()
+
+
+def _choose(logits: Tensor, temperature: float, top_k: int, random: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise skerry.SetupError("The model's output is not finite: its training diverged. Try a lower --lr.")
+    if temperature == 0:
+        return int(logits.argmax())
+    best, tokens = logits.topk(min(top_k, len(logits)))
+    return int(tokens[torch.multinomial(((best - best[0]) / temperature).softmax(0), 1, generator=random)])

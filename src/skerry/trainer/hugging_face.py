@@ -1,0 +1,106 @@
+"""The trainer's calls into transformers and datasets, which are optional and so imported late."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any
+
+import skerry
+from skerry.trainer.config import Data, Model
+from skerry.trainer.presets import SHAPES
+
+DEFAULT_CONTEXT = 512
+
+
+def _library(name: str, purpose: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise skerry.SetupError(
+            f'{purpose} needs the package {error.name}. In Skerry\'s folder, run: pip install ".[hf]"'
+        ) from None
+
+
+@contextlib.contextmanager
+def _loading(what: str, hint: str) -> Iterator[None]:
+    """These libraries raise many unrelated types for a wrong name, a missing file or a dead network."""
+    try:
+        yield
+    except skerry.Error:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:400].rstrip(".") or type(error).__name__
+        raise skerry.SetupError(f"Cannot load {what}: {reason}. {hint}") from error
+
+
+def _transformers(name: str, purpose: str) -> Any:
+    if name.startswith(("/", "./", "../")) and not Path(name).is_dir():
+        raise skerry.SetupError(f"There is no folder {name}.")
+    transformers = _library("transformers", purpose)
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def load_tokenizer(name: str) -> Any:
+    transformers = _transformers(name, f"The tokenizer {name} (which is neither chars nor bytes)")
+    hint = "Set --tokenizer to chars, bytes, or a Hugging Face name or folder."
+    with _loading(f"the tokenizer of {name}", hint):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Given a model's folder with no tokenizer in it, transformers makes an empty one.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no vocabulary")
+        return tokenizer
+
+
+_MODEL_HINT = f"Set --model to a preset ({', '.join(SHAPES)}), or a causal language model's name or folder."
+
+
+def limits(model: Model) -> tuple[int, int]:
+    """The context to train with, and the most tokens that the model knows. Reads no weights."""
+    transformers = _transformers(model.name, f"The model {model.name} (which is not a preset)")
+    with _loading(f"the model {model.name}", _MODEL_HINT):
+        config = transformers.AutoConfig.from_pretrained(model.name, trust_remote_code=False)
+        masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
+        if masked or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"it is a {config.model_type} model, which does not predict the next token")
+    config = config.get_text_config()
+    longest = getattr(config, "max_position_embeddings", None) or model.context or DEFAULT_CONTEXT
+    if model.context and model.context > longest:
+        raise skerry.SetupError(
+            f"model.context is {model.context}, but {model.name} takes at most {longest}."
+        )
+    return model.context or min(longest, DEFAULT_CONTEXT), config.vocab_size
+
+
+def load_model(name: str) -> Any:
+    """In fp32, whatever it was stored in: small updates vanish in bf16 weights."""
+    transformers = _transformers(name, f"The model {name} (which is not a preset)")
+    with _loading(f"the model {name}", _MODEL_HINT):
+        return transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False).float()
+
+
+def rows(path: str, data: Data, report: Callable[[float], None]) -> Iterator[tuple[int, Any]]:
+    datasets = _library("datasets", f"The dataset {path}")
+    with _loading(f"the dataset {path}", "Check its name, and the keys data.subset and data.split."):
+        if path.startswith("hf:"):
+            dataset = datasets.load_dataset(path[3:], data.subset, split=data.split)
+        else:
+            dataset = datasets.load_from_disk(path)
+            if isinstance(dataset, dict):
+                dataset = dataset[data.split]
+    if data.field in dataset.column_names:
+        dataset = dataset.select_columns([data.field])
+    for number, row in enumerate(dataset, 1):
+        if number % 256 == 0:
+            report(number / len(dataset))
+        yield number, row
+
+
+def parquet_rows(file: Path, raw: IO[bytes], field: str) -> Iterator[tuple[int, Any]]:
+    parquet = _library("pyarrow.parquet", f"The Parquet file {file}")
+    with _loading(str(file), "Is the file complete?"):
+        table = parquet.ParquetFile(raw)
+        columns = [field] if field in table.schema_arrow.names else None
+        batches = table.iter_batches(batch_size=256, columns=columns)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)

@@ -1,0 +1,108 @@
+"""The training loop, as every rank of every island runs it."""
+
+import math
+from pathlib import Path
+
+import torch
+
+import skerry
+from skerry.log import log
+from skerry.trainer import weights
+from skerry.trainer.batches import Batches
+from skerry.trainer.job import Job
+from skerry.trainer.network import Network
+from skerry.trainer.optimizers import learning_rate, make_optimizers
+from skerry.trainer.output import Output
+
+
+def train(job: Job, world: skerry.World, output: Output, batches: Batches, started: float) -> None:
+    config = job.config
+    network = Network(job, world)
+    parameters = list(network.module.parameters())
+    optimizers = make_optimizers(network.module, config.optimizer)
+
+    # Resumes from a checkpoint if there is one, and waits until this island has the run's weights.
+    diloco = skerry.DiLoCo(
+        network.model,
+        every=config.every,
+        state=optimizers,
+        method=config.method,
+        timeouts=config.timeouts,
+        checkpoints=output.checkpoints,
+    )
+    size, tokens = sum(weight.numel() for weight in parameters), batches.sequences * job.context
+    if output.shown:
+        log.info(
+            f"Training {config.model.name} ({size:,} parameters) on {len(job.corpus.train):,} tokens: "
+            f"{config.steps:,} steps of {tokens:,} tokens an island, on {world.device.type}."
+        )
+    if metrics := output.metrics(diloco, started):
+        metrics.start(steps=config.steps, model=config.model.name, parameters=size)
+
+    losses = []
+    while (step := diloco.steps) < config.steps:
+        lr = learning_rate(config.optimizer, step, config.steps)
+        losses.append(network.backward(batches.training(step), step))
+        norm = torch.nn.utils.clip_grad_norm_(parameters, config.optimizer.clip or math.inf, foreach=True)
+        for optimizer in optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
+        diloco.step(tokens=tokens)
+
+        last = diloco.steps >= config.steps
+        if last or _crossed(config.log_every, step, diloco.steps):
+            # Reading a number makes the CPU wait for the GPU, so it happens only here.
+            loss = network.sum_over_ranks(torch.stack(losses).mean()).item() / world.size
+            grad_norm = weights.whole(norm).item()
+            if metrics:
+                metrics.train(loss=loss, lr=lr, grad_norm=grad_norm, tokens=tokens * len(losses))
+            losses.clear()
+            if output.alone:  # Among several islands, a diverged one is given the shared weights instead.
+                _check_finite(loss, diloco.steps)
+        if not last and _crossed(config.eval_every, step, diloco.steps):
+            val_loss = network.evaluate(batches.validation(config.eval_batches))
+            if metrics:
+                metrics.evaluation(val_loss)
+
+    diloco.finish()  # Every island now holds the same weights.
+    val_loss = network.evaluate(batches.validation())
+    _check_finite(val_loss, diloco.steps)
+    final = weights.gather(network.module, keep=world.rank == 0)
+    if metrics:
+        weights.save(network.module, final, output.folder)
+        metrics.finish(val_loss, ranks=world.size, sync=config.sync, weights_hash=weights.fingerprint(final))
+
+
+def _crossed(every: int, before: int, after: int) -> bool:
+    """The clock jumps on an island that fell behind, so it may never equal a multiple."""
+    return every > 0 and after // every > before // every
+
+
+def _check_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise skerry.SetupError(
+            f"The loss is {loss} at step {step}: training has diverged. Try a lower --lr, with a new --out."
+        )
+
+
+def run(job: Job, *, apart: bool, started: float) -> Path | None:
+    """Trains as one rank. Returns the folder, if this process wrote results that the user should hear of."""
+    world = skerry.init()
+    with Output(job, world, apart=apart) as output, Batches(job, world) as batches:
+        try:
+            train(job, world, output, batches, started)
+        except torch.OutOfMemoryError as error:
+            raise skerry.SetupError(
+                f"{world.device} ran out of memory. Lower --micro-batch, or add --activation-checkpointing "
+                f"or --shard. torch says: {error}"
+            ) from None
+        except skerry.Error as error:
+            if "vocabulary" not in str(error):
+                raise
+            raise type(error)(
+                f"{error}\nThe default vocabulary is the set of characters in each island's own text. For "
+                "islands with different text, give them all --tokenizer bytes, or one Hugging Face tokenizer."
+            ) from None
+    return output.folder if output.shown else None

@@ -1,0 +1,133 @@
+"""A model made ready to train: built or loaded, spread over the island's ranks, and compiled."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import skerry
+from skerry.trainer import hugging_face
+from skerry.trainer.batches import IGNORED, Batch
+from skerry.trainer.config import Model
+from skerry.trainer.job import Job
+from skerry.trainer.model import Transformer
+
+
+def build(model: Model, vocabulary: int) -> Any:
+    return Transformer(model.shape(), vocabulary) if model.built_in else hugging_face.load_model(model.name)
+
+
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The repeated layers. A Hugging Face model names their classes itself."""
+    if isinstance(module, Transformer):
+        return list(module.blocks)
+    names = getattr(module, "_no_split_modules", None) or ()
+    return [inner for inner in module.modules() if type(inner).__name__.removeprefix("FSDP") in names]
+
+
+class Network:
+    """`module` is the bare model, and `model` is the one to train: the same, or its DDP wrapper."""
+
+    def __init__(self, job: Job, world: skerry.World) -> None:
+        config = job.config
+        self._config, self._world = config, world
+        self._sharded = config.shard and world.size > 1
+        native = world.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._bf16 = config.precision == "bf16" or (config.precision == "auto" and native)
+
+        # One seed for all islands: when they start equal, no weights need to cross the slow link.
+        torch.manual_seed(config.seed)
+        self.module = build(config.model, job.corpus.vocabulary.size).train()
+        self.model: nn.Module = self.module
+        if config.activation_checkpointing:
+            self._recompute_activations()
+        if self._sharded:
+            self._shard()
+        else:
+            self.module.to(world.device)
+            if world.size > 1:
+                self._replicate()
+        self._training_loss = (
+            torch.compile(self._loss) if config.compile and not self._sharded else self._loss
+        )
+        for holder in (self.module, self.model):
+            holder.skerry_signature = {"vocabulary": str(job.corpus.vocabulary)}
+
+    def backward(self, batches: list[Batch], step: int) -> Tensor:
+        """Accumulates the gradient of the mean loss over this rank's micro-batches, and returns that loss."""
+        self._seed_dropout(step)
+        tokens = sum(targets.numel() for _, targets in batches)
+        losses = []
+        for count, batch in enumerate(batches, 1):
+            with contextlib.ExitStack() as stack:
+                if count < len(batches) and isinstance(self.model, DistributedDataParallel):
+                    stack.enter_context(self.model.no_sync())
+                loss = self._training_loss(self.model, *batch) / tokens
+                loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss of a token, over all ranks' batches."""
+        self.module.eval()
+        sums = [torch.stack([self._loss(self.module, x, y), (y != IGNORED).sum()]) for x, y in batches]
+        self.module.train()
+        if self._sharded:
+            self.module.reshard()  # With no backward pass, FSDP2 leaves the root's weights gathered.
+        loss, tokens = self.sum_over_ranks(torch.stack(sums).sum(0)).tolist()
+        return float(loss / tokens)
+
+    def sum_over_ranks(self, value: Tensor) -> Tensor:
+        if self._world.size > 1:
+            dist.all_reduce(value)
+        return value
+
+    def _loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self._bf16):
+            logits = model(inputs) if self._config.model.built_in else model(inputs, use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+    def _seed_dropout(self, step: int) -> None:
+        """Like the batch, dropout follows from the step, so that a resumed run repeats an unbroken one."""
+        world = self._world
+        parts = np.random.SeedSequence([self._config.seed, world.island, world.rank, step])
+        seed = int(parts.generate_state(1, np.uint64)[0])
+        if world.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed also visits every other backend.
+        else:
+            torch.manual_seed(seed)
+
+    def _recompute_activations(self) -> None:
+        if isinstance(self.module, Transformer):
+            self.module.recompute = True
+        elif self.module.supports_gradient_checkpointing:
+            self.module.gradient_checkpointing_enable({"use_reentrant": False})
+        else:
+            raise skerry.SetupError(f"{self._config.model.name} does not support --activation-checkpointing.")
+
+    def _shard(self) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self._world.device.type, (self._world.size,))
+        policy = MixedPrecisionPolicy(torch.bfloat16 if self._bf16 else None, reduce_dtype=torch.float32)
+        for block in blocks_of(self.module):
+            if self._config.compile:
+                block.compile()  # FSDP2's hooks cannot be traced, so the unit of compiling is the block.
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+        fully_shard(self.module, mesh=mesh, mp_policy=policy)
+
+    def _replicate(self) -> None:
+        self.model = DistributedDataParallel(self.module, gradient_as_bucket_view=True)
+        # DDP regroups its gradients after the first backward pass, which changes how sums round. Get that
+        # over with, or the first step after a resume would differ from the same step of an unbroken run.
+        blank = torch.zeros(1, 1, dtype=torch.long, device=self._world.device)
+        self._loss(self.model, blank, blank).backward()
+        self.model.zero_grad()
