@@ -78,7 +78,9 @@ def load(reader: Reader, model: nn.Module, state: Mapping[str, Any], rank: int) 
         elif isinstance(thing, Optimizer):
             _load_optimizer(thing, model, reader, saved[name]["value"], described)
         else:
-            thing.load_state_dict(tree.decode(saved[name]["value"], thing.state_dict(), fetch))
+            value = tree.decode(saved[name]["value"], thing.state_dict(), fetch)
+            if not isinstance(thing, torch.GradScaler) or value:  # A disabled scaler saves nothing.
+                thing.load_state_dict(value)
 
     def in_place(key: str, target: Any) -> Tensor:
         return reader.fill(key, target) if isinstance(target, Tensor) else fetch(key, None)

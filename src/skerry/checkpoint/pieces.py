@@ -1,6 +1,8 @@
 """One rank's pieces of the island's tensors: copied aside, written, and read back under any sharding."""
 
+import contextlib
 import json
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -96,6 +98,9 @@ class Part:
         except (SafetensorError, RuntimeError) as error:
             raise OSError(str(error)) from error
         (path / index_name(self.rank)).write_text(json.dumps({"trees": self.trees, "places": self.places}))
+        # safetensors ignores the umask. Some mounts have no modes to change.
+        with contextlib.suppress(OSError):
+            shutil.copymode(path / index_name(self.rank), path / tensors_name(self.rank))
 
 
 class Staging:

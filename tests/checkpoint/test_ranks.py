@@ -1,0 +1,67 @@
+"""One real two-rank island goes through every case, since starting it costs more than they do."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from testbed import Process
+from tests.checkpoint.job import Job
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("island")
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    with Job(folder / "plain") as job:
+        return job.train(3).values()
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, plain):
+    command, env = [sys.executable, "-m", "tests.checkpoint.two_ranks", folder], {"GLOO_SOCKET_IFNAME": "lo"}
+    with Process([*command, 0], env, ROOT) as first, Process([*command, 1], env, ROOT) as second:
+        first.succeed(240)
+        second.succeed()
+    return [json.loads((folder / f"seen-{rank}.json").read_text()) for rank in range(2)]
+
+
+def test_a_sharded_island_resumes_bit_for_bit(ranks):
+    for seen in ranks:
+        assert seen["resumed"] == seen["unbroken"] != seen["saved"]
+    assert [seen["outer"] for seen in ranks] == [["momentum"], []]
+
+
+def test_a_users_object_keeps_each_ranks_values_and_its_shards(ranks, folder):
+    assert [seen["notes"][0] for seen in ranks] == [0, 1]
+    with Job(folder / "sharded") as job:
+        job.restore()
+    assert (job.state["notes"].value["average"] * 2).tolist() == ranks[1]["notes"][1]
+
+
+@pytest.mark.parametrize("shape", ["fsdp", "hsdp", "ddp"])
+def test_one_process_and_two_ranks_read_each_others_checkpoints(ranks, folder, plain, shape):
+    assert [seen[f"plain as {shape}"] for seen in ranks] == [plain, plain]
+    with Job(folder / shape, seed=1) as job:
+        job.restore()
+        assert job.values() == ranks[0][f"{shape} saved"]
+
+
+def test_a_save_that_one_rank_cannot_write_leaves_nothing_behind(ranks):
+    assert ranks[0]["after a failure"] == ["step-000000001"]
+
+
+def test_all_ranks_fall_back_when_one_finds_damage(ranks):
+    assert [seen["fell back to"] for seen in ranks] == [1, 1]
+
+
+def test_hosts_without_a_shared_folder_all_get_the_cause(ranks):
+    for seen in ranks:
+        assert "unshared-folder" in seen["unshared"]
+        assert "rank 1 on" in seen["unshared"]

@@ -1,0 +1,92 @@
+"""One rank of the two-rank island in test_ranks.py: FOLDER RANK."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import skerry
+from skerry.checkpoint import keeper, pieces
+from tests.checkpoint.job import Job, Net
+
+root, rank = Path(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{root}/store", rank=rank, world_size=2)
+seen = {}
+
+
+def sharded(shape=(2,), names=None):
+    model, mesh = Net(), init_device_mesh("cpu", shape, mesh_dim_names=names)
+    fully_shard(model.hidden, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def job(name, model=sharded, seed=0):
+    return Job(root / name, model=model, seed=seed, rank=rank, size=2)
+
+
+def settle(*names):
+    dist.barrier()
+    return [path.name for name in names for path in sorted((root / name).glob("*/*-*"))]
+
+
+with job("sharded") as first:
+    first.state["notes"].value = {"rank": torch.tensor(rank), "average": first.model.hidden.weight * 0.5}
+    torch.manual_seed(rank)
+    seen["saved"] = first.train(3, save=False).values()
+    with torch.no_grad():
+        first.model(torch.tensor([1]))  # Leaves the root's parameters gathered.
+    first.model.seen -= 1
+    first.keeper.save(3, {"momentum": torch.ones(2)} if rank == 0 else {})
+    seen["unbroken"] = first.train(6, save=False).values()
+settle()
+with job("sharded", seed=1) as second:
+    seen["outer"] = list(second.restore())
+    notes = second.state["notes"].value
+    seen["notes"] = [notes["rank"].item(), (notes["average"] * 2).full_tensor().tolist()]
+    seen["resumed"] = second.train(6, save=False).values()
+
+shapes = {
+    "fsdp": sharded,
+    "hsdp": lambda: sharded((2, 1), ("replicate", "shard")),
+    "ddp": lambda: torch.nn.parallel.DistributedDataParallel(Net()),
+}
+for name, model in shapes.items():
+    with job("plain", model, seed=1) as reshaped:
+        reshaped.restore()
+        seen[f"plain as {name}"] = reshaped.values()
+        reshaped.train(4, save=False)
+    with job(name, model) as saving:
+        seen[f"{name} saved"] = saving.train(2).values()
+    settle()
+
+write = pieces.Part.write
+with job("one fails") as failing:
+    failing.train(1).keeper._thread.join()
+    if rank == 1:
+        pieces.Part.write = lambda part, path: write(part, path / "missing")
+    failing.train(2)
+pieces.Part.write = write
+seen["after a failure"] = settle("one fails")
+
+with job("damaged") as damaging:
+    damaging.train(1).train(2)
+settle()
+if rank == 1:
+    (root / "damaged/island/step-000000002/rank-1.safetensors").write_bytes(b"")
+settle()
+with job("damaged") as fallen:
+    fallen.restore()
+    seen["fell back to"] = fallen.steps
+
+keeper.APPEAR_SECONDS = 0.2
+try:
+    job(f"host-{rank}")
+except skerry.SetupError as error:
+    seen["unshared"] = str(error)
+
+(root / f"seen-{rank}.json").write_text(json.dumps(seen))
+dist.destroy_process_group()
