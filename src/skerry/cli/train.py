@@ -87,7 +87,7 @@ def train(
     flags: Flags | None = None,
     set: Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)] = (),
     member: Annotated[str | None, Parameter(show=False)] = None,
-) -> int | None:
+) -> int:
     """Train a language model on one or several islands.
 
     Under a launcher or the GLOBAL_* variables, this is one member of the run.
@@ -138,13 +138,13 @@ def _processes_to_start(config: Config, apart: bool) -> tuple[int, int]:
     return 1, 1
 
 
-def _take_part(job: Job, apart: bool, started: float) -> None:
+def _take_part(job: Job, apart: bool, started: float) -> int:
     from skerry.report import write_report
     from skerry.trainer.loop import run
 
     results = run(job, apart=apart, started=started)
     if results is None:
-        return
+        return 0
     summary: dict[str, Any] = json.loads((results / folder.SUMMARY).read_bytes())
     traffic = f", {decimal(summary['sent_bytes'])} sent" if summary["islands"] > 1 else ""
     cost = f"{summary['seconds']:,.0f} s{traffic}"
@@ -152,3 +152,4 @@ def _take_part(job: Job, apart: bool, started: float) -> None:
     shown = results.relative_to(Path.cwd()) if results.is_relative_to(Path.cwd()) else results
     print(f"Report: {shown / write_report(results).name}")
     print(f"Next: skerry sample {shlex.quote(str(shown))}")
+    return 0

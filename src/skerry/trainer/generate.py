@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 import skerry
 from skerry.log import log
@@ -16,15 +17,13 @@ from skerry.trainer.folder import CHECKPOINTS, SUMMARY, WEIGHTS, Record, has_che
 from skerry.trainer.network import build
 
 
-def _load(folder: Path, record: Record) -> nn.Module:
+def _load(folder: Path, record: Record) -> Any:
     """The final weights of a finished run, or else those of the newest checkpoint."""
     unfinished = not (folder / SUMMARY).exists() and has_checkpoints(folder)
     if not unfinished and not (folder / WEIGHTS).exists():
         raise skerry.SetupError(f"{folder} holds no weights yet. Wait for the run's first checkpoint.")
-    model: nn.Module
     if not unfinished and not record.model.built_in:
-        model = build(replace(record.model, name=str(folder.absolute())), record.vocabulary.size)
-        return model
+        return build(replace(record.model, name=str(folder.absolute())), record.vocabulary.size)
     model = build(record.model, record.vocabulary.size)
     if unfinished:
         log.info("This run has not finished, so the sample comes from its newest checkpoint.")

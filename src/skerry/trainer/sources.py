@@ -14,7 +14,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import zstandard
 
@@ -172,13 +172,38 @@ def _looks_binary(file: Path) -> bool:
     return False
 
 
+class _Zstandard(io.RawIOBase):
+    """The library's own reader takes a file that was cut short for a complete one."""
+
+    def __init__(self, raw: IO[bytes]) -> None:
+        self._raw, self._ready = raw, memoryview(b"")
+        self._frame: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            between = self._frame is None or self._frame.eof
+            packed = (self._frame and self._frame.unused_data) or self._raw.read(4096)
+            if not packed and between:
+                return 0
+            if not packed:
+                raise EOFError("it ends in the middle of its compressed data")
+            if between:
+                self._frame = zstandard.ZstdDecompressor().decompressobj()
+            self._ready = memoryview(self._frame.decompress(packed))
+        part, self._ready = self._ready[: len(buffer)], self._ready[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+
 def _decoded(file: Path, raw: IO[bytes], encoding: str) -> IO[str]:
     stream: Any = raw
     if file.suffix.lower() == ".gz":
         stream = gzip.GzipFile(fileobj=raw)
     elif file.suffix.lower() == ".zst":
-        reader = zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True, closefd=False)
-        stream = io.BufferedReader(cast(Any, reader))
+        stream = io.BufferedReader(_Zstandard(raw))
     try:
         return io.TextIOWrapper(stream, _marked_encoding(stream.peek(4)) or encoding)
     except LookupError:

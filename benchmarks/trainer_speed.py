@@ -1,0 +1,109 @@
+"""`skerry train` on one process, against a plain nanoGPT-style loop on the same model, data and batch.
+
+python -m benchmarks.trainer_speed CORPUS.txt [--steps 150] [--repeats 3]
+
+The plain loop has stock layers, fused AdamW and memory-mapped data, and keeps no record. The trainer runs
+with its defaults, metrics and display included. Both are timed from the end of step 10, with no evaluation.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+WARM_STEPS = 10
+
+
+def plain_loop(corpus, steps, folder, stock_layers):
+    import numpy as np
+    import torch
+    from torch import nn
+
+    from skerry.trainer.model import Transformer
+    from skerry.trainer.presets import SHAPES
+
+    alphabet, tokens = np.unique(
+        np.frombuffer(corpus.read_text().encode("utf-32-le"), "<u4"), return_inverse=True
+    )
+    tokens.astype(np.uint16).tofile(folder / "train.bin")
+    model = Transformer(SHAPES["gpt-tiny"], len(alphabet))
+    for layer in model.modules():
+        if stock_layers and isinstance(layer, nn.Linear):
+            layer.__class__ = nn.Linear
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    for step in range(steps):
+        if step == WARM_STEPS:
+            started = time.perf_counter()
+        for group in optimizer.param_groups:
+            group["lr"] = 3e-3 * min((step + 1) / 101, 1)
+        data = np.memmap(folder / "train.bin", np.uint16, "r")
+        rows = np.stack([data[at : at + 65] for at in np.random.randint(len(data) - 65, size=12)])
+        rows = torch.from_numpy(rows.astype(np.int64))
+        loss = nn.functional.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+    return (time.perf_counter() - started) / (steps - WARM_STEPS)
+
+
+def trainer(corpus, steps, folder):
+    command = ["train", "--data", corpus, "--out", folder, "--steps", steps]
+    command += [
+        "--set",
+        "eval_every=0",
+        "--set",
+        "data.val_share=0.01",
+        "--set",
+        f"data.cache={folder}/cache",
+    ]
+    subprocess.run([sys.executable, "-m", "skerry", *map(str, command)], check=True, capture_output=True)
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    seconds = {line["step"]: line["seconds"] for line in lines if line["kind"] == "train"}
+    return (seconds[steps] - seconds[WARM_STEPS]) / (steps - WARM_STEPS)
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    work = options.corpus, options.steps
+    contenders = {
+        "plain loop": lambda folder: in_new_process(plain_loop, *work, folder, True),
+        "plain loop with Skerry's linear layer": lambda folder: in_new_process(
+            plain_loop, *work, folder, False
+        ),
+        "skerry train": lambda folder: trainer(*work, folder),
+    }
+    times = {name: [] for name in contenders}
+    for _ in range(options.repeats):
+        for name, contender in contenders.items():
+            with tempfile.TemporaryDirectory() as folder:
+                times[name].append(1000 * contender(Path(folder)))
+    base = statistics.median(times["plain loop"])
+    for name, found in times.items():
+        middle = statistics.median(found)
+        print(
+            f"{name:<38} {middle:6.1f} ms a step ({min(found):.1f} to {max(found):.1f})  {base / middle:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+
+import skerry
+from skerry.trainer.config import Config, load, settings, to_toml
+from skerry.trainer.presets import RECIPES, SHAPES
+
+
+def load_text(text, flags=None, assignments=()):
+    path = Path("run.toml")
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load(path, flags or {}, assignments)
+
+
+def test_flags_beat_the_file_which_beats_the_recipe():
+    text = 'steps = 7\nseed = 1\nkeep = 9\n[model]\nname = "gpt-124m"\n[method]\nbits = 4'
+    config = load_text(text, {"steps": 8, "seed": None}, ["keep=5", "optimizer.betas=[0.5, 0.6]"])
+    assert (config.steps, config.seed, config.keep, config.method.bits) == (8, 1, 5, 4)
+    assert (config.optimizer.lr, config.optimizer.betas) == (6e-4, (0.5, 0.6))
+
+
+@pytest.mark.parametrize("name", [*SHAPES, "owner/model"])
+def test_the_saved_config_loads_back_the_same(name):
+    config = load(None, {"model.name": name, "data.path": 'a "quoted" \\ naïve 😀 name'})
+    assert load_text(to_toml(config)) == config
+    assert RECIPES.keys() == SHAPES.keys()
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        ("stpes = 1", "steps"),
+        ("lr = 1", "optimizer.lr"),
+        ("learning_rate = 1", "optimizer.lr"),
+        ("save-every = 1", "save_every"),
+        ("batch_size = 1", "batch"),
+        ("[model]\nn_layer = 1", "model.layers"),
+        ("[optimiser]\nlr = 1", "optimizer.lr"),
+        ("[train]\nsteps = 1", "steps"),
+        ("[method]\nbit = 1", "method.bits"),
+    ],
+)
+def test_an_unknown_key_names_the_nearest(text, right):
+    with pytest.raises(skerry.SetupError, match=f"in run.toml. Did you mean '{right}'"):
+        load_text(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps = 0", "steps cannot be 0.*>= 1"),
+        ('steps = "many"', "steps cannot be 'many'"),
+        ("optimizer.lr = nan", "optimizer.lr cannot be nan"),
+        ('sync = "fast"', "one of ddp, diloco"),
+        ('out = ""', "out is empty"),
+        ("model.width = 130", "130.* multiple of 4"),
+        ("model.kv_heads = 3", "multiple of model.kv_heads"),
+        ('model = "gpt2-124m"', "Did you mean 'gpt-124m'"),
+        ('model.name = "a/b"\nmodel.layers = 2', "presets only"),
+        ("method.bits = 99", "bits is 99"),
+        ("version = 2\nnovelty = 1", "version 2.*Upgrade"),
+        ("steps = 1\nsteps 2", "not a valid TOML.*line 2"),
+        ("#" * 2**20 + "\n", "over 1 MiB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_config_says_what_is_wrong(text, message):
+    with pytest.raises(skerry.SetupError, match=message):
+        load_text(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_like_a_clean_one(encoding):
+    assert load_text("steps = 3 \r\n[model]\r\nlayers = 1\r\n".encode(encoding)).model.layers == 1
+
+
+def test_the_manual_lists_every_key():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert [
+        key
+        for key in settings(Config())
+        if f"`{key}`" not in page and key.split(".")[0] not in ("method", "timeouts")
+    ] == []
+    assert load_text(page.split("```toml")[1].split("```")[0]).model.name == "gpt-10m"
