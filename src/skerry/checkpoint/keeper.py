@@ -42,7 +42,7 @@ class Keeper:
         # A trial capture refuses state that cannot be saved now, rather than hours into the run.
         sizes = contents.expected_sizes(contents.capture(model, state, self._rank), state)
         own, self._session = ranks.together(self._claim)[0]
-        self._own = self._folder / own
+        self._own: Path = self._folder / own
         self._check_shared()
         self._thread = self._start(lambda: self._staging.reserve(sizes))
         atexit.register(self.close)
