@@ -76,7 +76,7 @@ def plan(
     report = Report(hosts=_named(hosts or "2")) if doctor is None else _load(doctor)
     members, wires = read_wires(report, typed)
     members = [msgspec.structs.replace(host, ranks=ranks or host.ranks) for host in members]
-    result = make_plan(job, members, wires, script)
+    result = make_plan(job, members, wires, script, report.global_addr)
     print(msgspec.json.format(msgspec.json.encode(result)).decode() if json else result.as_text())
 
 

@@ -25,7 +25,7 @@ from skerry.errors import SetupError
 from skerry.log import printable
 
 _GLOBAL_PORT = 29600
-_LONG_ROUND = 500  # The DiLoCo paper's rounds; it reports losses that worsen with much longer ones.
+_LONG_ROUND = 500  # Steps. The length of DiLoCo's rounds as first published.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Plan:
         for name, each in ((f"DDP, {hosts} hosts", self.ddp), (f"Skerry, {hosts} hosts", self.skerry)):
             slowdown = f"{each.step_seconds / alone:.2f}x"
             rows.append((name, show_seconds(each.step_seconds), slowdown, show_bytes(each.bytes_per_step)))
-        given = f"{show_count(self.parameters)} parameters, over {show_rate(self.mbit_per_s * 1e6)} at the slowest link."
+        given = f"{show_count(self.parameters)} parameters; slowest link {show_rate(self.mbit_per_s * 1e6)}."
         paragraphs = ("\n".join(map(printable, lines)) for lines in (self.advice, self.commands))
         return "\n\n".join((given, show_table(rows, left=1), *paragraphs))
 
@@ -79,7 +79,9 @@ def read_wires(report: Report, typed: Wire | None) -> tuple[list[Host], Wires]:
     return list(hosts.values()), wires
 
 
-def make_plan(job: Job, hosts: Sequence[Host], wires: Wires, script: str) -> Plan:
+def make_plan(
+    job: Job, hosts: Sequence[Host], wires: Wires, script: str, global_addr: str | None = None
+) -> Plan:
     names, worst = [host.name for host in hosts], slowest(list(wires.values()))
     islands = form_islands(job, names, wires)
     # Where one island will do, the table still shows what an island a host would give.
@@ -104,7 +106,7 @@ def make_plan(job: Job, hosts: Sequence[Host], wires: Wires, script: str) -> Pla
         skerry=skerry,
         islands=islands,
         advice=_advice(job, islands, ddp, skerry),
-        commands=_commands([[by_name[name] for name in island] for island in islands], script),
+        commands=_commands([[by_name[name] for name in island] for island in islands], script, global_addr),
     )
 
 
@@ -133,7 +135,7 @@ def _advice(job: Job, islands: list[list[str]], ddp: Prediction, skerry: Predict
     return advice
 
 
-def _commands(islands: list[list[Host]], script: str) -> list[str]:
+def _commands(islands: list[list[Host]], script: str, global_addr: str | None) -> list[str]:
     lines, first = [], islands[0][0]
     if len(islands) > 1:
         lines += [
@@ -142,7 +144,7 @@ def _commands(islands: list[list[Host]], script: str) -> list[str]:
             "# Run `skerry token` once, and on every host: export SKERRY_TOKEN=<what it printed>",
         ]
     for index, island in enumerate(islands):
-        run = [f"GLOBAL_ADDR={shlex.quote(first.address)}", f"GLOBAL_PORT={_GLOBAL_PORT}"]
+        run = [f"GLOBAL_ADDR={shlex.quote(global_addr or first.address)}", f"GLOBAL_PORT={_GLOBAL_PORT}"]
         run += [f"GLOBAL_WORLD_SIZE={len(islands)}", f"GLOBAL_RANK={index}"]
         for node, host in enumerate(island):
             words = ["torchrun", f"--nproc-per-node={host.ranks}"]

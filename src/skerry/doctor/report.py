@@ -9,6 +9,7 @@ from skerry.cluster.causes import Finding
 from skerry.doctor.display import show_finding, show_table
 from skerry.doctor.units import show_rate
 from skerry.errors import SetupError
+from skerry.log import printable
 
 VERSION = 1
 MAX_BYTES = 64 << 20
@@ -22,6 +23,10 @@ class Link(msgspec.Struct, frozen=True, rename={"source": "from", "target": "to"
     target: str
     mbit_per_s: Annotated[float, msgspec.Meta(gt=0)]
     rtt_ms: Annotated[float, msgspec.Meta(ge=0)]
+
+    @classmethod
+    def measured(cls, source: str, target: str, bits_per_second: float, rtt_seconds: float) -> "Link":
+        return cls(source, target, float(f"{bits_per_second / 1e6:.4g}"), round(rtt_seconds * 1000, 3))
 
 
 class Host(msgspec.Struct, frozen=True):
@@ -38,6 +43,8 @@ class Report(msgspec.Struct, kw_only=True):
     hosts: list[Host] = []
     links: list[Link] = []
     findings: list[Finding] = []
+    passed: list[str] = []
+    global_addr: str | None = None
 
     def has_errors(self) -> bool:
         return any(found.severity == "error" for found in self.findings)
@@ -56,6 +63,8 @@ class Report(msgspec.Struct, kw_only=True):
                 (k.source, k.target, show_rate(k.mbit_per_s * 1e6), f"{k.rtt_ms:.2f} ms") for k in self.links
             ]
             parts.append(show_table([("from", "to", "bandwidth", "round trip"), *rows], left=2))
+        if self.passed:
+            parts.append("\n".join(map(printable, self.passed)))
         findings = self._sorted()
         errors, warnings = (
             sum(found.severity == kind for found in findings) for kind in ("error", "warning")

@@ -129,7 +129,8 @@ def explain_text(text: str) -> list[Finding]:
 
 
 def _describe(cause: str, sign: Sign, hit: _Hit) -> Finding:
-    found = finding(cause, sign.detail.format_map(BLANKS | hit.blanks), **hit.blanks)  # type: ignore[arg-type]
+    found = finding(cause, sign.detail.format_map(BLANKS | hit.blanks), hit.blanks)
+    found = replace(found, severity="warning") if cause == "slow-link" else found
     return replace(found, host=_first(_HOSTS, hit.text), rank=hit.rank, line=hit.line, text=hit.text)
 
 

@@ -3,6 +3,9 @@
 The ids are public. To teach Skerry a new spelling, add a Sign here and a line to tests/doctor/logs.py.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from skerry.cluster.causes.findings import Finding, Severity
 from skerry.cluster.causes.sign import Cause, Sign, Weight
 
@@ -61,6 +64,7 @@ CAUSES = {
             Sign(rf"network addresses of{_STORE} cannot be retrieved", RETRY),
             Sign(r"could not resolve hostname (?P<name>[\w.-]{1,253})"),
             Sign(r"error encountered when getting address info"),
+            Sign(r"cannot resolve the name (?P<name>[\w.-]{1,253})", RETRY),
             Sign(r"host not found: "),
             Sign(r"socket\.gaierror", RETRY),
             Sign(r"name or service not known", RETRY, where=_COMMS, unless="addresses of|err="),
@@ -91,6 +95,7 @@ CAUSES = {
                 r"failed to connect/validate to host (?P<name>[\w.:-]{1,253}):(?P<port>\d+) - timed out",
                 LIKELY,
             ),
+            Sign(r"nobody answered at \[?(?P<name>[\w.:-]{1,253}?)\]?:(?P<port>\d+),", LIKELY),
             Sign(r"connection to the c10d store has failed", LIKELY),
             Sign(r"connect\(\) timed out", LIKELY),
         ),
@@ -129,6 +134,7 @@ CAUSES = {
             *_dialling(
                 r"(?!127\.|172\.17\.|::1\b|fe80)(?:\d+(?:\.\d+){3}|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]+)", LIKELY
             ),
+            Sign(r"they could not connect to each other", LIKELY),
             Sign(
                 r"call to connect (?:returned|failed ?:) (?:connection timed out|no route)",
                 LAST_RESORT,
@@ -143,6 +149,7 @@ CAUSES = {
         "write ^docker,lo.",
         (
             Sign(r"no socket interface found"),
+            Sign(r"gloo_socket_ifname names .{0,300} has only"),
             Sign(r"net/socket ?: no (?:usable listening )?interface found"),
             Sign(r"no usable listening interface found"),
             Sign(
@@ -168,6 +175,7 @@ CAUSES = {
             Sign(r"server socket has failed to (?:bind to|listen on) \S+:(?P<port>\d+) .{0,20}in use", RETRY),
             Sign(r"address already in use", where=rf"runtimeerror|{_COMMS}", unless="server socket|retrying"),
             Sign(r"address already in use", LIKELY, where="oserror", needs="failure"),
+            Sign(r"is in use by (?:another program|a job)"),
             Sign(r"eaddrinuse", where=rf"runtimeerror|code: -|{_COMMS}"),
         ),
     ),
@@ -183,6 +191,7 @@ CAUSES = {
         (
             Sign(r"mismatch in (?:rank count|info) from procs"),
             Sign(r"invalid rank requested"),
+            Sign(r"ranks disagree on the world size"),
             Sign(r"rank < size", where="enforce fail"),
         ),
     ),
@@ -200,7 +209,7 @@ CAUSES = {
             Sign(r"seconds waiting for clients", LAST_RESORT),
             Sign(r"timed out initializing process group in store based barrier", LAST_RESORT),
             Sign(r"rendezvoustimeouterror", LAST_RESORT, unless=r"\b(?:raise|except|import) "),
-            Sign(r"nobody claims rank", LAST_RESORT),
+            Sign(r"never answered the roll call", LAST_RESORT),
         ),
     ),
     "version-mismatch": Cause(
@@ -212,6 +221,7 @@ CAUSES = {
             Sign(r"is neither af_inet"),
             Sign(r"mismatched nccl version"),
             Sign(r"nccl version mismatch"),
+            Sign(r"ranks disagree on the \w+ version"),
             Sign(r"ping failed, invalid value returned from server"),
             Sign(r"wrong magic \w+ != ", RETRY, needs="failure"),
         ),
@@ -278,7 +288,11 @@ CAUSES = {
         "Start at most one rank for each GPU, and give each its own device before the first collective: "
         "use world.device from skerry.init(), or torch.cuda.set_device(local_rank). Check "
         "CUDA_VISIBLE_DEVICES.",
-        (Sign(r"duplicate gpu detected"), Sign(r"multiple ranks are using the same gpu")),
+        (
+            Sign(r"duplicate gpu detected"),
+            Sign(r"multiple ranks are using the same gpu"),
+            Sign(r"would use the same gpu"),
+        ),
     ),
     "device-ordinal": Cause(
         "A rank asked for a GPU that it cannot see. With --gpus-per-task=1, each task sees one GPU, "
@@ -306,6 +320,20 @@ CAUSES = {
     "wrong-token": Cause(
         "The islands do not have the same SKERRY_TOKEN.",
         "Make one with `skerry token`, and set SKERRY_TOKEN to that same value on every island.",
+    ),
+    "run-in-progress": Cause(
+        "A run already listens at GLOBAL_ADDR and GLOBAL_PORT.",
+        "To join it, start the script here with the same variables. To watch it, use `skerry status`.",
+    ),
+    "backend-mismatch": Cause(
+        "The ranks of one island chose different backends, as when only some hosts have GPUs.",
+        'Make those hosts separate islands, or use skerry.init(device="cpu") on all of them.',
+        (Sign(r"ranks disagree on the backend"),),
+    ),
+    "backend-missing": Cause(
+        "This build of torch lacks the backend that was asked for.",
+        "Leave the backend out: skerry.init() picks NCCL on GPUs and Gloo on CPUs.",
+        (Sign(r"distributed package doesn't have \w+ built in"), Sign(r"backend was asked for, but on")),
     ),
     "file-limit": Cause(
         "A process ran out of file descriptors. Every connection takes one.",
@@ -352,6 +380,16 @@ CAUSES = {
     ),
 }
 
+
+def _with_own_label(name: str, cause: Cause) -> Cause:
+    """Skerry's own errors end with their cause's id. Its warnings do too, but those it has mended."""
+    weight = {"rank-missing": LAST_RESORT, "master-unreachable": LIKELY, "ports-blocked": LIKELY}
+    label = Sign(rf"\(cause: {name}\)", weight.get(name, Weight.PROOF), unless="warning")
+    return replace(cause, signs=(*cause.signs, label))
+
+
+CAUSES = {name: _with_own_label(name, cause) for name, cause in CAUSES.items()}
+
 MARKS = {
     "failure": tuple(
         Sign(pattern, Weight.SYMPTOM)
@@ -392,8 +430,13 @@ GOT_GOING = (
 
 
 def finding(
-    cause: str, detail: str = "", *, severity: Severity = "error", host: str | None = None, **blanks: object
+    cause: str,
+    detail: str = "",
+    blanks: Mapping[str, object] | None = None,
+    *,
+    severity: Severity = "error",
+    host: str | None = None,
 ) -> Finding:
     """A finding with the table's fix. `detail` says what was seen, in place of the table's general words."""
-    row, values = CAUSES[cause], BLANKS | blanks
+    row, values = CAUSES[cause], {**BLANKS, **(blanks or {})}
     return Finding(cause, severity, detail or row.detail.format_map(values), row.fix.format_map(values), host)

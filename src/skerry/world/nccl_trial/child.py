@@ -21,7 +21,8 @@ def _all_reduce(job: dict[str, Any]) -> None:
     # Large enough for NCCL to use all of its channels, and so all of the adapters.
     tensor = torch.ones(1 << 22 if device.type == "cuda" else 1 << 15, device=device)
     timeout = timedelta(seconds=job["lifetime"])
-    store = dist.PrefixStore(job["prefix"], dist.TCPStore(job["host"], job["port"], timeout=timeout))
+    shared = dist.TCPStore(job["host"], job["port"], timeout=timeout) if size > 1 else dist.HashStore()
+    store = dist.PrefixStore(job["prefix"], shared)
     store.add("started", 1)
     while store.add("started", 0) < size:
         time.sleep(0.05)
