@@ -23,9 +23,9 @@ def resolve(host: str) -> list[str]:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise Fault(
-            f"Cannot resolve the name {host} on {socket.gethostname()} ({error}).\n"
-            "Check its spelling, or give an IP address instead.",
+            f"Cannot resolve the name {host} on {socket.gethostname()} ({error}).",
             "name-lookup",
+            name=host,
         ) from None
     zoned = (f"{at[0]}%{at[3]}" if len(at) == 4 and at[3] else str(at[0]) for *_, at in found)
     return sorted(dict.fromkeys(zoned), key=lambda address: ":" in address)
@@ -88,6 +88,6 @@ def check_interfaces(environ: Mapping[str, str]) -> None:
         if wanted not in names:
             raise Fault(
                 f"GLOO_SOCKET_IFNAME names {wanted!r}, but {socket.gethostname()} has only "
-                f"{', '.join(names)}.\nUnset it, and Skerry chooses the interface that reaches the other hosts.",
+                f"{', '.join(names)}.",
                 "no-interface",
             )

@@ -2,10 +2,12 @@
 
 import hashlib
 import ipaddress
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from skerry.cluster.causes import CAUSES, finding
 from skerry.errors import SetupError
 
 MAX_RANKS = 2**20
@@ -16,9 +18,16 @@ FIELDS = ("rank", "world_size", "local_rank", "local_world_size", "node_rank", "
 
 
 class Fault(SetupError):
-    """A failure whose cause is known. The first line is the fact, and the rest is the fix."""
+    """A failure whose cause is known. The first line is the fact, and the rest is the fix.
 
-    def __init__(self, message: str, cause: str = "") -> None:
+    A message of one line gets its fix from the table of causes, with `blanks` filled in.
+    """
+
+    def __init__(self, message: str, cause: str = "", **blanks: object) -> None:
+        fact, _, fix = message.partition("\n")
+        if cause in CAUSES and not fact.endswith(f"(cause: {cause})"):
+            found = finding(cause, fact, **blanks)  # type: ignore[arg-type]
+            message = str(replace(found, fix=fix or found.fix))
         super().__init__(message)
         self.cause = cause
 
@@ -39,6 +48,8 @@ class Placement:
     """Where each of the fields above came from."""
     job: str = ""
     """Set when the port is Skerry's choice. It tells this job's store from another's on a nearby port."""
+    other_addrs: tuple[str, ...] = ()
+    """More addresses of the master's host, for ranks that cannot reach the first."""
     opens_store: bool = False
     agent_store: bool = False
     """Whether torchrun's agent already listens at the master's port."""
@@ -59,6 +70,19 @@ def whole_number(name: str, value: str, low: int = 0, high: int = MAX_RANKS) -> 
     if not re.fullmatch(r"[0-9]{1,10}", value) or not low <= int(value) <= high:
         raise SetupError(f"{name} is {value!r}. It must be a whole number from {low} to {high}.")
     return int(value)
+
+
+def start_timeout(environ: Mapping[str, str], argument: float | None = None) -> float:
+    """Seconds to wait for an island's ranks."""
+    given = (text(environ, "SKERRY_INIT_TIMEOUT") or 300) if argument is None else argument
+    try:
+        seconds = float(given)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 1 <= seconds <= 10**6:
+        name = "SKERRY_INIT_TIMEOUT" if argument is None else "timeout"
+        raise SetupError(f"{name} is {given!r}. Give a number of seconds from 1 to 1000000.")
+    return seconds
 
 
 def host_name(name: str, value: str) -> str:

@@ -6,7 +6,7 @@ _MARK = b"\x1e"
 _PIECE = 400
 """Writes of up to 512 bytes are atomic on every POSIX pipe, so ranks never garble each other."""
 
-OUT, ERR, EXIT, PORT = "o", "e", "x", "p"
+OUT, ERR, START, EXIT, GREETING = "o", "e", "s", "x", "g"
 
 
 def send(rank: str, kind: str, payload: bytes) -> None:

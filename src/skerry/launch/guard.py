@@ -6,6 +6,7 @@ end of the input means that the starter is gone, however it died. Its standard o
 
 import contextlib
 import ctypes
+import json
 import os
 import re
 import selectors
@@ -18,6 +19,9 @@ from collections.abc import Mapping, Sequence
 import psutil
 
 from skerry.launch import frames
+
+COMMAND = "SKERRY_COMMAND"
+"""The variable that holds what follows `python`, as a JSON list."""
 
 _ORPHAN_GRACE = 3.0
 _LONGEST_LINE = 1 << 16
@@ -62,6 +66,7 @@ class Guard:
                 self._selector.register(pipe, selectors.EVENT_READ, kind)
 
     def run(self) -> int:
+        self._send(frames.START, b"")
         try:
             while (status := self._reap()) is None:
                 self._serve(0.05)
@@ -141,11 +146,11 @@ class Guard:
             frames.send(self._rank, kind, payload)
 
 
-def command_line(command: Sequence[str], terminal: Sequence[int] = ()) -> list[str]:
-    """Runs `python COMMAND` as the rank that $RANK names. `terminal` holds its two output descriptors."""
-    return [sys.executable, "-P", "-m", __spec__.name, ",".join(map(str, terminal)) or "-", *command]
+def command_line(terminal: Sequence[int] = ()) -> list[str]:
+    """Runs $SKERRY_COMMAND as the rank that $RANK names. `terminal` holds its two output descriptors."""
+    return [sys.executable, "-P", "-m", "skerry.launch.guard", *map(str, terminal)]
 
 
 if __name__ == "__main__":
-    descriptors = [] if sys.argv[1] == "-" else [int(number) for number in sys.argv[1].split(",")]
-    sys.exit(Guard([sys.executable, *sys.argv[2:]], os.environ, os.environ["RANK"], descriptors).run())
+    python = [sys.executable, *json.loads(os.environ.pop(COMMAND))]
+    sys.exit(Guard(python, os.environ, os.environ["RANK"], list(map(int, sys.argv[1:]))).run())

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import json
 import os
 import secrets
 import sys
 from collections.abc import Sequence
 
-from skerry.cluster.inheritance import before_init
 from skerry.cluster.islands import MAX_ISLANDS, read_run
 from skerry.cluster.placement import LOOPBACK
 from skerry.errors import SetupError
 from skerry.launch import guard
-from skerry.launch.resources import gpu_names, reserved_port, share_of_host
+from skerry.launch.resources import (
+    MAX_LOCAL_RANKS,
+    gpu_names,
+    inherited_variables,
+    rank_variables,
+    reserved_port,
+    share_of_host,
+)
 from skerry.launch.supervisor import Supervisor
-
-MAX_LOCAL_RANKS = 256
 
 
 def check_counts(islands: int, ranks: int, hosts: int = 1) -> None:
@@ -45,38 +50,18 @@ def run_variables(host: str, port: int, islands: int, island: int, token: str) -
     return {f"GLOBAL_{name}": str(value) for name, value in values.items()} | {"SKERRY_TOKEN": token}
 
 
-def rank_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
-    """For an island that lies on one host."""
-    values = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": ranks,
-        "LOCAL_WORLD_SIZE": ranks,
-        "GROUP_RANK": 0,
-    }
-    fixed = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "SKERRY_LAUNCHER": "skerry"}
-    return {name: str(value) for name, value in values.items()} | fixed
-
-
-def inherited_variables() -> dict[str, str]:
-    """This process's variables, less those of an outer torchrun."""
-    return {k: v for k, v in before_init(os.environ).items() if not k.startswith("TORCHELASTIC_")}
-
-
 def rank_name(island: int | None, rank: int) -> str:
     return f"rank {rank}" if island is None else f"island {island} rank {rank}"
 
 
-def run_local(
-    command: Sequence[str], *, islands: int = 1, ranks: int = 1, terminal: bool = False, agent: bool = False
-) -> int:
+def run_local(command: Sequence[str], *, islands: int = 1, ranks: int = 1, terminal: bool = False) -> int:
     """Runs `python COMMAND` as `islands` islands of `ranks` ranks, and returns one exit status.
 
-    With `terminal`, island 0's rank 0 writes straight to this process's output. With `agent`, an island of
-    several ranks starts through torchrun's agent, which costs an import of torch.
+    With `terminal`, island 0's rank 0 writes straight to this process's output. The ranks start
+    directly: on one host, torchrun's agent would add only an import of torch.
     """
     check_counts(islands, ranks)
-    environ = inherited_variables()
+    environ = inherited_variables() | {guard.COMMAND: json.dumps(list(command))}
     gpus, token = gpu_names(environ) if islands > 1 else [], secrets.token_hex(24)
     with contextlib.ExitStack() as stack:
         run_port, *ports = (stack.enter_context(reserved_port()) for _ in range(islands + 1))
@@ -95,6 +80,6 @@ def run_local(
             name = functools.partial(rank_name, island if islands > 1 else None)
             for rank in range(ranks):
                 keep = screen if island == rank == 0 else []
-                line = guard.command_line(command, keep)
+                line = guard.command_line(keep)
                 supervisor.start(line, name(rank), name, env | rank_variables(rank, ranks, port), keep)
         return supervisor.finish()

@@ -1,12 +1,17 @@
-"""Ports, GPUs and cores for the processes that start on this host."""
+"""Ports, GPUs, cores and variables for the processes that start on this host."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
 from skerry.cluster import cores
+from skerry.cluster.inheritance import before_init
+from skerry.cluster.placement import LOOPBACK
+
+MAX_LOCAL_RANKS = 256
 
 
 @contextlib.contextmanager
@@ -45,3 +50,21 @@ def share_of_host(
         mine = dict.fromkeys(gpus[(first + rank) % len(gpus)] for rank in range(ranks))
         share["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
     return share
+
+
+def rank_variables(rank: int, ranks: int, port: int) -> dict[str, str]:
+    """For an island that lies on one host."""
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "GROUP_RANK": 0,
+    }
+    fixed = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), "SKERRY_LAUNCHER": "skerry"}
+    return {name: str(value) for name, value in values.items()} | fixed
+
+
+def inherited_variables() -> dict[str, str]:
+    """This process's variables, less those of an outer torchrun."""
+    return {k: v for k, v in before_init(os.environ).items() if not k.startswith("TORCHELASTIC_")}

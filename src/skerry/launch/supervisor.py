@@ -14,6 +14,7 @@ from typing import Self
 
 from skerry.launch import frames
 from skerry.launch.transcript import Source, Transcript, describe
+from skerry.log import log
 
 _GRACE = {"failure": 10.0, "INT": 10.0, "TERM": 60.0}
 """Seconds between asking the ranks to stop and killing them. SIGTERM leaves time for a checkpoint."""
@@ -28,7 +29,9 @@ class Member:
     process: subprocess.Popen[bytes]
     itself: Source
     name_rank: Callable[[int], str]
-    ports: list[int] = field(default_factory=list)
+    greeting: bytes = b""
+    awaits: str = ""
+    """What keeps its ranks from starting, for as long as none has."""
     ranks: dict[int, Source] = field(default_factory=dict)
     pieces: dict[tuple[int | None, str], bytes] = field(default_factory=dict)
 
@@ -105,8 +108,11 @@ class Supervisor:
 
     def finish(self) -> int:
         """Waits for every member, and returns the job's exit status."""
-        if self.wait_for(self._all_ended, float("inf")):
-            return 0
+        while not self.troubled:
+            if self.wait_for(self._all_ended, 30):
+                return 0
+            for reason in {m.awaits for m in self._members if m.awaits and not m.ranks and not self.troubled}:
+                log.info(f"Waiting for {reason}.")
         if not self._transcript.failures:
             number = self._signals[0]
             # Every rank's KeyboardInterrupt would say the same thing.
@@ -160,9 +166,9 @@ class Supervisor:
         source = member.itself if rank is None else member.ranks[rank]
         if kind.isupper():
             member.pieces[rank, kind.lower()] = payload
-        elif kind == frames.PORT:
-            member.ports = [int(port) for port in payload.split()]
-        elif kind != frames.EXIT:
+        elif kind == frames.GREETING:
+            member.greeting = payload
+        elif kind in (frames.OUT, frames.ERR):
             self._transcript.line(source, kind, payload.decode(errors="replace"))
-        elif rank is not None:
+        elif kind == frames.EXIT and rank is not None:
             self._transcript.ended(source, int(payload))

@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from dataclasses import dataclass, field
 
+from skerry.cluster.causes import explain_text
 from skerry.launch import frames
 
 # What a rank says when it only suffered from another's failure.
@@ -13,6 +14,7 @@ _ECHO = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|ChildFailedError|DistNetworkError|LinkError|Socket closed"
     r"|remote process exited|went away during the roll call"
 )
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _START = re.compile(r"^(\[rank\d+\]: )?Traceback \(most recent call last\)|^skerry: error: ")
 
 
@@ -60,8 +62,10 @@ class Transcript:
 
     def ended(self, source: Source, status: int) -> None:
         if source.status is None:
-            source.status, source.stopped = status, self.stopping
-            if status and (source.raised or not self.stopping):
+            # torchrun's agent stops a failed rank's neighbours before this process does.
+            source.status = status
+            source.stopped = self.stopping or (bool(self.failures) and status in _TERMINATED)
+            if status and (source.raised or not source.stopped):
                 self.failures.append(source)
                 self.quiet = True
 
@@ -83,4 +87,8 @@ def describe(source: Source) -> str:
     else:
         how = f"failed first, with status {source.exit_status}"
     words = source.last_words()
-    return "\n".join([f"skerry: {source.name} {how}{'. Its last words:' if words else '.'}", *words])
+    said = "\n".join(source.errors)
+    # The traceback says all there is to say of a bug in the script, and init()'s errors carry their own fix.
+    causes = [] if "(cause: " in said else [f for f in explain_text(said)[:1] if f.cause != "script-error"]
+    heading = f"skerry: {source.name} {how}{'. Its last words:' if words else '.'}"
+    return "\n".join([*(f"skerry: {found}" for found in causes), heading, *words])

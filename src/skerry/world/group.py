@@ -5,16 +5,20 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from skerry.cluster.causes import explain_text
 from skerry.cluster.placement import Fault
 from skerry.log import log
 from skerry.world.assembly import Assembly
 from skerry.world.roll_call import linger
 from skerry.world.waiting import Wait, in_background
+
+_CONNECT_PATIENCE = 25
 
 COLLECTIVE_TIMEOUT = 45 * 60
 """Longer than DiLoCo's longest wait, through which an island's other ranks sit in a collective."""
@@ -24,14 +28,13 @@ def create_group(assembly: Assembly, device: torch.device, timeout: float) -> No
     seat, backend = assembly.seat, assembly.caller.backend
     patience = timedelta(seconds=max(COLLECTIVE_TIMEOUT, timeout))
     store = dist.PrefixStore("group", assembly.store)
-    create = functools.partial(dist.init_process_group, backend, timeout=patience)
-    ranked = functools.partial(create, store=store, rank=seat.rank, world_size=seat.size)
-    if backend == "mpi":
-        create()
-    elif backend == "gloo" and seat.size > 1:
+    create = functools.partial(
+        dist.init_process_group, backend, timeout=patience, store=store, rank=seat.rank, world_size=seat.size
+    )
+    if backend == "gloo" and seat.size > 1:
         # Everyone is present, so Gloo connects at once unless something is in the way.
-        seconds = min(timeout, 60 + seat.size / 4)
-        wait, connecting = Wait(seconds), in_background(ranked)
+        seconds = min(timeout, _CONNECT_PATIENCE + seat.size / 4)
+        wait, connecting = Wait(seconds), in_background(lambda: _explained(create))
         while not connecting.done():
             if wait.report_due() and seat.local_rank == 0:
                 log.info(f"All ranks are present. Waiting, for up to {seconds:g} s, for them to connect.")
@@ -39,7 +42,7 @@ def create_group(assembly: Assembly, device: torch.device, timeout: float) -> No
                 raise _blocked(assembly, seconds)
         connecting.result()
     else:
-        ranked(device_id=device if "nccl" in backend else None)
+        _explained(lambda: create(device_id=device if "nccl" in backend else None))
     assembly.meeting.store.set_timeout(patience)
     assembly.store.add("connected", 1)
     if assembly.meeting.leads:
@@ -48,14 +51,29 @@ def create_group(assembly: Assembly, device: torch.device, timeout: float) -> No
     _close_at_exit(os.getpid())
 
 
+def create_mpi_group() -> None:
+    """MPI numbers the ranks and connects them itself, so there is no store and no roll call."""
+    dist.init_process_group("mpi", timeout=timedelta(seconds=COLLECTIVE_TIMEOUT))
+    _close_at_exit(os.getpid())
+
+
+def _explained(create: Callable[[], None]) -> None:
+    try:
+        create()
+    except RuntimeError as error:
+        findings = explain_text(f"{type(error).__name__}: {error}")
+        if not findings:
+            raise
+        raise Fault(str(findings[0]), findings[0].cause) from error
+
+
 def _blocked(assembly: Assembly, seconds: float) -> Fault:
-    route = assembly.route
     return Fault(
-        f"All ranks answered the roll call, but they could not connect to each other in {seconds:g} s "
-        f"({assembly.caller.host} uses {os.environ['GLOO_SOCKET_IFNAME']}; its route is from {route.address}).\n"
-        "Ranks of one island also talk on ports that the kernel picks. Open all ports between their hosts, "
-        "or make the hosts separate islands. `skerry doctor` names the pair.",
+        f"All ranks answered the roll call, but they could not connect to each other in {seconds:g} s. "
+        f"Ranks of an island also talk on ports that the system picks; {assembly.caller.host} does so on "
+        f"{os.environ['GLOO_SOCKET_IFNAME']}. `skerry doctor` names the pair that fails.",
         "ports-blocked",
+        peers=assembly.seat.peer or assembly.meeting.host,
     )
 
 

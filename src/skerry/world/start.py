@@ -1,6 +1,5 @@
 """init(), from top to bottom."""
 
-import math
 import os
 import secrets
 from dataclasses import dataclass
@@ -14,18 +13,16 @@ from skerry.cluster import cores
 from skerry.cluster.inheritance import before_init, export, locate
 from skerry.cluster.interfaces import is_own
 from skerry.cluster.islands import Run, is_loopback, read_run
-from skerry.cluster.placement import Placement, text
+from skerry.cluster.placement import Placement, start_timeout, text
 from skerry.cluster.roll import Seat
-from skerry.errors import SetupError
 from skerry.log import configure, log
 from skerry.world.adoption import adopt
 from skerry.world.assembly import Assembly, assemble
-from skerry.world.devices import parse_device
-from skerry.world.group import create_group
+from skerry.world.devices import choose_backend, parse_device
+from skerry.world.group import create_group, create_mpi_group
+from skerry.world.nccl_trial import settle_nccl
 from skerry.world.store import Meeting
 from skerry.world.world import World
-
-DEFAULT_TIMEOUT = 300.0
 
 
 @dataclass
@@ -70,8 +67,13 @@ def init(
     run = read_run(os.environ)
     if _last.world and dist.is_initialized() and _last.group == id(dist.group.WORLD):
         return _last.world
-    seconds = _seconds(timeout)
+    seconds = start_timeout(
+        os.environ, timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    )
     backend = (backend or text(os.environ, "SKERRY_BACKEND")).lower().replace("oneccl", "ccl") or None
+    if backend == "mpi" and not dist.is_initialized():
+        choose_backend(backend, parse_device(device, backend))
+        create_mpi_group()
     if dist.is_initialized():
         seat, chosen, number = adopt(parse_device(device, str(dist.get_backend())), _joiner_number())
         os.environ.update(_rank_variables(seat))
@@ -88,18 +90,6 @@ def init(
     place = (seat.rank, seat.size, seat.local_rank, seat.local_size, seat.node_rank)
     _last.world, _last.group = World(chosen, *place, island, islands), id(dist.group.WORLD)
     return _last.world
-
-
-def _seconds(timeout: float | timedelta | None) -> float:
-    given = text(os.environ, "SKERRY_INIT_TIMEOUT") or DEFAULT_TIMEOUT if timeout is None else timeout
-    try:
-        seconds = given.total_seconds() if isinstance(given, timedelta) else float(given)
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if not 0 < seconds <= 10**7:
-        name = "SKERRY_INIT_TIMEOUT" if timeout is None else "timeout"
-        raise SetupError(f"{name} is {given!r}. Give a number of seconds above 0, and at most 10000000.")
-    return seconds
 
 
 def _place(arguments: dict[str, str]) -> Placement:
@@ -119,8 +109,19 @@ def _start(
     number = int(assembly.store.compare_set("island", "", str(_joiner_number())))
     if seat.gpu is not None:
         device = torch.device("cuda", seat.gpu)
-        torch.cuda.set_device(device)
     export(_variables(assembly, placement), placement)
+    if "nccl" in assembly.caller.backend:
+        master = assembly.meeting.host
+        settle_nccl(
+            assembly.store,
+            rank=seat.rank,
+            size=seat.size,
+            hosts=seat.nodes,
+            device=device,
+            master_addr=master,
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     _share_cores(seat, placement)
     log.debug(f"{placement.launcher}'s rank {placement.rank} is {seat}, on {device} and {assembly.route}.")
     create_group(assembly, device, timeout)
@@ -139,7 +140,7 @@ def _variables(assembly: Assembly, placement: Placement) -> dict[str, str]:
     if placement.sources.get("master_addr", "").startswith("SLURM_") and not is_loopback(seat.first):
         # The first listed host holds the store, but other libraries take MASTER_ADDR for rank 0's host.
         master = seat.first
-    elif not placement.master_addr and is_own(master):
+    elif not placement.master_addr and is_own(master) and seat.nodes > 1:
         master = assembly.route.address
     values = _rank_variables(seat) | {"MASTER_ADDR": master, "MASTER_PORT": str(meeting.port)}
     # Gloo's interface matters under NCCL too: DiLoCo makes a Gloo group of its own.

@@ -80,27 +80,33 @@ def _serve(host: str, ports: list[int], job: str) -> _Server | None:
 class _Dialler:
     """Tries each of a master's addresses and ports, and remembers why each failed."""
 
-    def __init__(self, host: str, ports: list[int], job: str | None) -> None:
-        self.host, self.ports, self.job = host, ports, job
+    def __init__(self, hosts: list[str], ports: list[int], job: str | None) -> None:
+        self.hosts, self.ports, self.job = hosts, ports, job
         self.addresses: list[str] = []
         self.reason, self.cause = "", "master-unreachable"
         self._clients: dict[tuple[str, int], dist.TCPStore | None] = {}
 
     def attempt(self) -> tuple[dist.TCPStore, str, int] | None:
         try:
-            self.addresses, self.cause = resolve(self.host), "master-unreachable"
+            self.addresses = [address for host in self.hosts for address in resolve(host)]
+            self.cause = "master-unreachable"
         except Fault as fault:
             # A pod's name often appears some time after the pod.
-            self.reason, self.cause = str(fault).partition("\n")[0].rstrip("."), fault.cause
+            self.reason, self.cause = str(fault).partition(". (cause")[0], fault.cause
             return None
-        for port in self.ports:
-            for address in self.addresses:
-                store = self._connect(address, port)
+        for address in self.addresses:
+            for port in self.ports:
                 try:
+                    store = self._connect(address, port)
                     if store and (self.job is None or self._is_ours(store)):
                         return store, address, port
                 except dist.DistError:
                     del self._clients[address, port]
+                except ConnectionRefusedError:
+                    self.reason = "connection refused" if port == self.ports[0] else self.reason
+                except OSError as error:
+                    self.reason = (error.strerror or "timed out: is a firewall in the way?").lower()
+                    break
         return None
 
     def _is_ours(self, store: dist.TCPStore) -> bool:
@@ -109,13 +115,8 @@ class _Dialler:
 
     def _connect(self, address: str, port: int) -> dist.TCPStore | None:
         if (address, port) not in self._clients:
-            try:
-                # torch would retry in silence, and never tell refused from timed out.
-                socket.create_connection((address, port), timeout=2).close()
-            except OSError as error:
-                if port == self.ports[0]:
-                    self.reason = (error.strerror or "timed out: is a firewall in the way?").lower()
-                return None
+            # torch would retry in silence, and never tell refused from timed out.
+            socket.create_connection((address, port), timeout=3).close()
             patience = timedelta(seconds=_HANDSHAKE)
             try:
                 client = in_background(lambda: dist.TCPStore(address, port, timeout=patience))
@@ -130,9 +131,9 @@ class _Dialler:
 
 def _in_use(port: int) -> Fault:
     return Fault(
-        f"Port {port} on {socket.gethostname()} is in use by another program or job.\n"
-        "Give this job its own MASTER_PORT.",
+        f"Port {port} on {socket.gethostname()} is in use by another program or job.",
         "port-in-use",
+        port=port,
     )
 
 
@@ -145,7 +146,9 @@ def open_store(placement: Placement, timeout: float) -> Meeting:
     ports = ports_for(placement.job) if placement.job else [port]
     serves = placement.opens_store and not placement.agent_store
     server = _serve(host, ports, placement.job) if serves else None
-    dialler = _Dialler(host, ports, None if placement.agent_store else placement.job)
+    dialler = _Dialler(
+        [host, *placement.other_addrs], ports, None if placement.agent_store else placement.job
+    )
     wait = Wait(timeout)
     while not (reached := dialler.attempt()):
         here = any(map(is_own, dialler.addresses))
@@ -165,9 +168,10 @@ def open_store(placement: Placement, timeout: float) -> Meeting:
             log.info(f"Rank {placement.rank} is waiting, for up to {timeout:g} s, for an answer {fact}.")
         if not wait.pause():
             raise Fault(
-                f"Nobody answered {fact}, in {timeout:g} s of tries from {socket.gethostname()}.\n"
-                "Check that rank 0 started, that MASTER_ADDR names its host, and that the port is open.",
+                f"Nobody answered {fact}, in {timeout:g} s of tries from {socket.gethostname()}.",
                 dialler.cause,
+                name=host,
+                port=port,
             )
     store, address, port = reached
     store.set_timeout(timedelta(seconds=max(timeout, 60)))
