@@ -1,17 +1,49 @@
-"""Evens out the singular values of an update."""
+"""Evens out the singular values of an update, so that weak directions are learned as fast as strong ones."""
 
 import torch
 from torch import Tensor
 
+LARGEST_GAIN = 3.0
+"""No direction grows by more. A low-rank update thus stays as it is, and is not traded for noise."""
+BAND = 384
+"""A matrix is flattened in bands of at most this many rows or columns, so that the cost is linear."""
+_CHUNK = 8192
 
-def flatten(update: Tensor) -> Tensor:
-    if update.dim() < 2 or not update.any():
-        return update
-    matrix = update.reshape(len(update), -1)
-    tall = matrix.shape[0] > matrix.shape[1]
-    wide = matrix.T if tall else matrix
-    wide = wide / wide.abs().max()
-    energies, directions = torch.linalg.eigh(wide @ wide.T)
-    gains = (energies.clamp(min=0) / energies.mean()).rsqrt().clamp(0.3, 2)
-    mixer = (directions * gains) @ directions.T
-    return (matrix @ mixer if tall else mixer @ matrix).view(update.shape)
+
+def flatten_(update: Tensor) -> None:
+    """Flattens a contiguous tensor in place, as a matrix of its first dimension by the rest.
+
+    The norm stays the same, and so do rows and columns of zeros. Vectors are left alone.
+    """
+    if update.dim() < 2 or not update.numel():
+        return
+    matrix = update.view(len(update), -1)
+    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    if len(wide) > 1:
+        for band in wide.tensor_split(-(-len(wide) // BAND)):
+            _flatten_band(band)
+
+
+def _flatten_band(band: Tensor) -> None:
+    gram = band @ band.T
+    total = gram.trace()
+    if not 1e-30 < total < 1e30:  # Zero, not finite, or beyond what fp32 can square.
+        return
+    try:
+        energies, directions = torch.linalg.eigh(gram / total)
+    except torch.linalg.LinAlgError:  # LAPACK can fail to converge. The update is sound as it is.
+        return
+    mixer = (directions * _gains(energies.clamp(min=1e-12))) @ directions.T
+    for part in band.split(_CHUNK, dim=1):
+        part.copy_(mixer @ part)
+
+
+def _gains(energies: Tensor) -> Tensor:
+    """Factors that bring singular values to one level, or as near as LARGEST_GAIN allows.
+
+    `energies` are their squares, in rising order. Each candidate level supposes that the values below some
+    place take the largest gain and that the others share the remaining energy. The highest is the true one.
+    """
+    below = energies.cumsum(0) - energies
+    levels = (energies.sum() - LARGEST_GAIN**2 * below) / torch.arange(len(energies), 0, -1)
+    return (levels.max() / energies).sqrt().clamp(max=LARGEST_GAIN)

@@ -13,7 +13,7 @@ UNCOMPRESSED = 32
 class Method:
     """How islands compress and merge their updates. All islands of a run must use equal ones."""
 
-    bits: float = 2.5
+    bits: float = 3.0
     """About how many bits a value takes on the wire: from 1.5 to 8, or 32 for no compression."""
     flatten: bool = True
     """Even out the singular values of each matrix of the mean update."""

@@ -1,12 +1,13 @@
 """The outer rule: from the islands' mean update to the step that the shared weights take."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from skerry.compress import codec
-from skerry.compress.flatten import flatten
+from skerry.compress.flatten import flatten_
 from skerry.compress.method import UNCOMPRESSED, Method
 
 
@@ -31,22 +32,31 @@ def state_dtype(method: Method) -> torch.dtype:
 
 
 def propose(
-    mean: Tensor, momentum: Tensor, residual: Tensor | None, method: Method, turn: Turn
+    mean: Tensor,
+    momentum: Tensor,
+    residual: Tensor | None,
+    method: Method,
+    turn: Turn,
+    typical_norm: float | None = None,
 ) -> tuple[bytes, Tensor | None]:
     """The owner's part: the encoded step for one whole tensor, and the residual to keep if it commits.
 
+    `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
-    step = mean
+    step = mean.contiguous()
     if not _is_plain_mean(method, turn):
-        step = flatten(mean) if method.flatten else mean
-        step.mul_(method.lr * (1 + method.momentum))
+        gain = 1.0
+        if method.flatten:
+            gain = _restoring_gain(step, typical_norm, turn.islands)
+            flatten_(step)
+        step.mul_(gain * method.lr * (1 + method.momentum))
         step.add_(momentum.view(step.shape), alpha=method.lr * method.momentum**2)
     if method.bits == UNCOMPRESSED:
         return codec.encode(step, None, method), None
     if residual is not None:
         step.add_(residual.view(step.shape))
-    data = codec.encode(step, None, replace(method, bits=8) if turn.alone else method)
+    data = codec.encode(step, None, replace(method, bits=_step_bits(method, turn)))
     codec.add_into(step, data, -1.0)
     return data, step.to(state_dtype(method)).contiguous()
 
@@ -69,3 +79,24 @@ def commit(shared: Tensor, momentum: Tensor, step: bytes, method: Method, turn: 
 
 def _is_plain_mean(method: Method, turn: Turn) -> bool:
     return turn.alone or (turn.last and method.flatten)
+
+
+def _restoring_gain(mean: Tensor, typical_norm: float | None, islands: int) -> float:
+    """The factor that makes the mean as long as one island's update.
+
+    Averaging cancels noise, so more islands can afford a longer step. Islands that agree have no noise to
+    cancel, and get no gain. Independent noise would give the square root of their number, which is the limit.
+    """
+    norm = float(torch.linalg.vector_norm(mean))
+    if not typical_norm or not norm > 0:
+        return 1.0
+    return min(max(typical_norm / norm, 1.0), math.sqrt(islands))
+
+
+def _step_bits(method: Method, turn: Turn) -> float:
+    if turn.alone:
+        return 8
+    if turn.last:  # No training follows to repair the error.
+        return min(method.bits + 1, 8)
+    # Flattening amplifies the errors in updates but not those in steps, so steps can be coarser.
+    return max(method.bits - 1, 1.5) if method.flatten else method.bits
