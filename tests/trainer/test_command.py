@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from testbed import free_port
-from testbed.needs import need_modules
+from testbed.needs import need_modules, need_programs
 from tests.trainer.runs import PROSE, metrics, small, summary
 
 OUT = Path("out")
@@ -132,3 +132,13 @@ def test_bad_input_fails_once_before_torch_is_loaded(skerry, arguments, env, mes
     assert run.output.count(message) == 1
     assert " torch\n" not in run.output
     assert not OUT.exists()
+
+
+def test_compiling_changes_no_result(skerry, text):
+    need_programs("g++")
+    common = ["train", "--data", text, "--steps", 10, *small(model__layers=1)]
+    plain = skerry(*common, "--out", "plain")
+    compiled = skerry(*common, "--compile", TORCH_LOGS="dynamo", TORCHINDUCTOR_COMPILE_THREADS=1)
+    plain.succeed()
+    assert "done compiler function inductor" in compiled.succeed(280)
+    assert summary(OUT)["val_loss"] == pytest.approx(summary(Path("plain"))["val_loss"], rel=1e-4)

@@ -25,8 +25,9 @@ def test_a_resumed_run_matches_an_unbroken_one_exactly(skerry, text):
 
     other = skerry(*command, "--seed", 5)
     assert (other.wait(), "holds a different run" in other.output) == (2, True)
+    before = summary(OUT)
     skerry(*command).succeed(240)
-    assert summary(OUT)["resumed_from"] == 400
+    assert (summary(OUT)["resumed_from"], summary(OUT)["tokens"]) == (400, before["tokens"])
     assert (OUT / "model.safetensors").read_bytes() == weights
 
 

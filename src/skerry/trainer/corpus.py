@@ -2,10 +2,12 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import pickle
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -27,6 +29,7 @@ from skerry.trainer.tokenizers import Bytes, Characters, Pretrained, Tokenizer, 
 
 VERSION = 1
 """Part of each cache entry's name, so no Skerry ever reads an entry of another version."""
+LONGEST_WAIT = 24 * 3600
 MAX_HELD_OUT = 2_000_000
 """The most tokens that `data.val_share` takes from the training data."""
 
@@ -132,11 +135,15 @@ def _cached(cache: Path, what: str, state: str, build: Callable[[Path], Corpus])
 def _turn(path: Path) -> Iterator[None]:
     """Ranks under a launcher all arrive here at once. One tokenises, and the rest find its result."""
     with path.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for another process, which is preparing the same data.")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        for tenths in itertools.count():
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if tenths > 10 * LONGEST_WAIT:
+                raise TimeoutError(f"another process has been preparing it for {LONGEST_WAIT // 3600} hours")
+            if tenths % 600 == 50:
+                log.info("Waiting for another process, which is preparing the same data.")
+            time.sleep(0.1)
         yield
 
 

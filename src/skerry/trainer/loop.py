@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 import skerry
 from skerry.log import log
@@ -97,6 +98,11 @@ def run(job: Job, *, apart: bool, started: float) -> Path | None:
             raise skerry.SetupError(
                 f"{world.device} ran out of memory. Lower --micro-batch, or add --activation-checkpointing "
                 f"or --shard. torch says: {error}"
+            ) from None
+        except TorchDynamoException as error:
+            reason = str(error).partition("\n")[0]
+            raise skerry.SetupError(
+                f"torch.compile failed ({reason}). Try again with --no-compile."
             ) from None
         except skerry.Error as error:
             if "vocabulary" not in str(error):

@@ -78,6 +78,10 @@ class Metrics:
             "rounds": status.round,
             "islands": self._islands,
         }
+        if not self._tokens:  # A finished run was started again: keep the figures of its training.
+            with contextlib.suppress(OSError, ValueError):
+                earlier = json.loads((self._folder / SUMMARY).read_bytes())
+                summary |= earlier | {key: summary[key] for key in ("steps", "val_loss", "resumed_from")}
         try:
             write_json(self._folder / SUMMARY, summary | self._about | facts)
         except OSError as error:

@@ -108,7 +108,9 @@ class Network:
         if isinstance(self.module, Transformer):
             self.module.recompute = True
         elif self.module.supports_gradient_checkpointing:
-            self.module.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers 5 renamed this method.
+            renamed = getattr(self.module, "activation_checkpointing_enable", None)
+            (renamed or self.module.gradient_checkpointing_enable)({"use_reentrant": False})
         else:
             raise skerry.SetupError(f"{self._config.model.name} does not support --activation-checkpointing.")
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import skerry
-from skerry.trainer.folder import WEIGHTS
+from skerry.trainer.folder import RECORD, WEIGHTS
 from skerry.trainer.model import Transformer
 
 
@@ -50,6 +50,7 @@ def save(module: Any, weights: dict[str, Tensor], folder: Path) -> None:
         else:
             module.save_pretrained(staging, state_dict=dict(weights), max_shard_size="10000GB")
         for file in staging.iterdir():
+            shutil.copymode(folder / RECORD, file)  # safetensors would let only its owner read it.
             file.replace(folder / file.name)
     except (OSError, SafetensorError) as error:
         raise skerry.SetupError(
