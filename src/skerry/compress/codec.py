@@ -24,7 +24,7 @@ except ImportError:  # Installed without a C compiler.
     kernel = None
 
 _HEADER = 8
-_SMALL = 1024
+_SMALL = 4096
 """Pieces of up to this many values get 8 bits: they cost little, and have no bulk to hide errors in."""
 _STORED, _ZSTD = b"\0", b"\1"
 

@@ -31,6 +31,11 @@ def state_dtype(method: Method) -> torch.dtype:
     return torch.float32 if method.bits == UNCOMPRESSED else torch.bfloat16
 
 
+def closing(method: Method) -> Method:
+    """The method to encode with in the rounds of `finish()`: finer, as no training follows to repair errors."""
+    return replace(method, bits=max(method.bits, 5))
+
+
 def propose(
     mean: Tensor,
     momentum: Tensor,
@@ -45,20 +50,44 @@ def propose(
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
     step = mean.contiguous()
-    if not _is_plain_mean(method, turn):
-        gain = 1.0
-        if method.flatten:
-            gain = _restoring_gain(step, typical_norm, turn.islands)
-            flatten_(step)
-        step.mul_(gain * method.lr * (1 + method.momentum))
-        step.add_(momentum.view(step.shape), alpha=method.lr * method.momentum**2)
+    momentum = momentum.view(step.shape)
+    if turn.alone or (turn.last and method.flatten):
+        pass
+    elif method.flatten:
+        _flattened_step(step, momentum.float(), method, turn, typical_norm)
+    else:
+        step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
     if method.bits == UNCOMPRESSED:
         return codec.encode(step, None, method), None
-    if residual is not None:
-        step.add_(residual.view(step.shape))
+    if residual is not None and not turn.last and FEEDBACK:
+        step.add_(residual.view(step.shape), alpha=FEEDBACK)
     data = codec.encode(step, None, replace(method, bits=_step_bits(method, turn)))
     codec.add_into(step, data, -1.0)
-    return data, step.to(state_dtype(method)).contiguous()
+    return data, step.to(state_dtype(method))
+
+
+FEEDBACK = 0.0
+C0, C1, FIRST, RAMP, MCAP = 0.2, 0.45, 0.0, 30, 1.0
+
+
+def _flattened_step(step: Tensor, momentum: Tensor, method: Method, turn: Turn, typical_norm: float | None) -> None:
+    length, drift = float(torch.linalg.vector_norm(step)), float(torch.linalg.vector_norm(momentum))
+    if not length > 0:
+        return
+    if drift > 0:
+        cosine = float(step.flatten() @ momentum.flatten()) / (length * drift)
+        trust = min(max((C1 + cosine) / (C1 - C0), 0.0), 1.0)
+    else:
+        trust = FIRST
+    trust *= min(turn.every / RAMP, 1.0)
+    if not trust:
+        return
+    gain = _restoring_gain(step, typical_norm, turn.islands)
+    plain = step * (1 - trust)
+    flatten_(step)
+    step.mul_(trust * gain * method.lr * (1 + method.momentum)).add_(plain)
+    if drift:
+        step.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, MCAP * length / drift))
 
 
 def commit(shared: Tensor, momentum: Tensor, step: bytes, method: Method, turn: Turn) -> None:
@@ -96,7 +125,7 @@ def _restoring_gain(mean: Tensor, typical_norm: float | None, islands: int) -> f
 def _step_bits(method: Method, turn: Turn) -> float:
     if turn.alone:
         return 8
-    if turn.last:  # No training follows to repair the error.
-        return min(method.bits + 1, 8)
+    if turn.last:
+        return closing(method).bits
     # Flattening amplifies the errors in updates but not those in steps, so steps can be coarser.
     return max(method.bits - 1, 1.5) if method.flatten else method.bits
