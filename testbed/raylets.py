@@ -67,6 +67,7 @@ def start_ray(network, gpus, cpus):
         return host.start("ray", "start", *role, *place, *sizes, "--disable-usage-stats", env=env)
 
     start(network[0], "--head", "--port=6379", "--include-dashboard=false").succeed(240)
-    for raylet in [start(host, f"--address={head}") for host in network.hosts[1:]]:
-        raylet.succeed(240)
+    # One at a time: they share a folder, and each takes the first socket name that is free in it.
+    for host in network.hosts[1:]:
+        start(host, f"--address={head}").succeed(240)
     return env | {"RAY_ADDRESS": head}

@@ -13,6 +13,17 @@ def threads_were_chosen(environ: Mapping[str, str]) -> bool:
     return bool(text(environ, "OMP_NUM_THREADS") or text(environ, "MKL_NUM_THREADS"))
 
 
+def one_thread_is_torchruns_choice() -> bool:
+    """torchrun sets OMP_NUM_THREADS=1 if its user set nothing. The system remembers how it was started."""
+    try:
+        parent = psutil.Process(os.getppid())
+        unset = not threads_were_chosen(parent.environ())
+        is_torchrun = any(part.endswith(("torchrun", "torch.distributed.run")) for part in parent.cmdline())
+    except psutil.Error:
+        return False
+    return is_torchrun and unset and os.environ.get("OMP_NUM_THREADS") == "1"
+
+
 def allowed_cpus() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)

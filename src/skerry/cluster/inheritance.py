@@ -1,13 +1,16 @@
 """The variables that init() exports, and how a child process sees past them."""
 
+import contextlib
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 
 import msgspec
 
-from skerry.cluster.launchers import detect
-from skerry.cluster.placement import Placement
+from skerry.cluster.launchers import LAUNCHERS, detect
+from skerry.cluster.placement import LOOPBACK, Placement
+from skerry.errors import SetupError
 
 RECORD = "SKERRY_EXPORTED"
 _PLACE = ("RANK", "WORLD_SIZE", "MASTER_PORT")
@@ -15,13 +18,16 @@ _PLACE = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 
 class _Record(msgspec.Struct):
     pid: int
-    claim: str
+    launch: str
+    """A digest of the launchers' variables. It changes when another launcher starts a process."""
     changes: dict[str, tuple[str | None, str]]
     """Each variable's value before and after."""
 
 
-def _claim(placement: Placement) -> str:
-    return f"{placement.launcher} {placement.rank}/{placement.world_size} {placement.master_port}"
+def _launch(environ: Mapping[str, str]) -> str:
+    fields = (f"{launcher.rank} {launcher.world_size} {launcher.job}" for launcher in LAUNCHERS)
+    names = ["TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", *" ".join(fields).split()]
+    return hashlib.sha256(ascii([environ.get(name) for name in names]).encode()).hexdigest()[:16]
 
 
 def _record(environ: Mapping[str, str]) -> _Record | None:
@@ -48,20 +54,30 @@ def before_init(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def locate(environ: Mapping[str, str], arguments: Mapping[str, str] | None = None) -> Placement:
-    """Like detect(), but a rank's child is a process on its own, and not that rank a second time."""
-    placement, record = detect({**before_init(environ), **(arguments or {})}), _record(environ)
+    """Like detect(), but a rank's child is a process on its own, and not that rank a second time.
+
+    `arguments` are init()'s, under the names of the variables that they beat.
+    """
+    record, variables, arguments = _record(environ), before_init(environ), arguments or {}
     inherited = record and record.pid != os.getpid() and _untouched(record, environ)
-    if record and inherited and record.claim == _claim(placement) and not arguments:
+    if record and inherited and record.launch == _launch(variables) and not arguments:
         alone = detect({})
         return replace(alone, sources=dict.fromkeys(alone.sources, "the child of a rank"))
-    return placement
+    if arguments.keys() & {"RANK", "WORLD_SIZE"}:
+        if not arguments.keys() >= {"RANK", "WORLD_SIZE"}:
+            with contextlib.suppress(SetupError):
+                found = detect({**variables, "MASTER_ADDR": LOOPBACK})
+                variables |= {"RANK": str(found.rank), "WORLD_SIZE": str(found.world_size)}
+        if any(variables.get(name) != arguments[name] for name in arguments.keys() & {"RANK", "WORLD_SIZE"}):
+            # These describe the launcher's numbering, which no longer holds.
+            variables = {k: v for k, v in variables.items() if not k.startswith(("LOCAL_", "GROUP_", "PET_"))}
+    if arguments.get("MASTER_PORT", variables.get("MASTER_PORT")) != variables.get("MASTER_PORT"):
+        variables.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    return detect({**variables, **arguments})
 
 
-def export(values: Mapping[str, str], placement: Placement) -> None:
-    before, earlier = before_init(os.environ), _record(os.environ)
-    # A child that runs alone keeps its ancestor's claim, which its own children would otherwise take up.
-    alone = earlier and placement.sources.get("rank") == "the child of a rank"
-    claim = earlier.claim if earlier and alone else _claim(placement)
-    record = _Record(os.getpid(), claim, {name: (before.get(name), new) for name, new in values.items()})
+def export(values: Mapping[str, str]) -> None:
+    before = before_init(os.environ)
+    changes = {name: (before.get(name), value) for name, value in values.items()}
     os.environ.update(values)
-    os.environ[RECORD] = msgspec.json.encode(record).decode()
+    os.environ[RECORD] = msgspec.json.encode(_Record(os.getpid(), _launch(before), changes)).decode()

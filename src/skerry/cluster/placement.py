@@ -26,7 +26,7 @@ class Fault(SetupError):
     def __init__(self, message: str, cause: str = "", **blanks: object) -> None:
         fact, _, fix = message.partition("\n")
         if cause in CAUSES and not fact.endswith(f"(cause: {cause})"):
-            found = finding(cause, fact, **blanks)  # type: ignore[arg-type]
+            found = finding(cause, fact, blanks)
             message = str(replace(found, fix=fix or found.fix))
         super().__init__(message)
         self.cause = cause

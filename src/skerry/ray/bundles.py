@@ -104,7 +104,7 @@ def _probe_gpus(group: PlacementGroup, nodes: Mapping[int, str], timeout: float)
             _, late = ray.wait(list(asked), num_returns=len(asked), timeout=timeout)
             if late:
                 raise SetupError(
-                    f"Bundles {sorted(asked[ref] for ref in late)} did not tell their GPUs in {timeout:g} s.\n"
+                    f"Bundles {sorted(asked[ref] for ref in late)} named no GPU in {timeout:g} s.\n"
                     "Actors may hold the whole of each GPU. Order the bundles before you start them."
                 )
             gpus |= zip(asked.values(), map(str, ray.get(list(asked))), strict=True)

@@ -90,9 +90,9 @@ def _patiently(way: Callable[[], str], placement: Placement, timeout: float) -> 
             log.info(f"Waiting for all ranks to ask {placement.launcher} where rank 0 is.")
         if not wait.pause():
             raise Fault(
-                f"Not all of the {placement.world_size} ranks asked {placement.launcher} for rank 0's address "
-                f"in {timeout:g} s.\nCheck that each calls skerry.init(). With MASTER_ADDR and MASTER_PORT "
-                "set, the roll call names those that do not.",
+                f"Not all of the {placement.world_size} ranks asked {placement.launcher} for rank 0's "
+                f"address in {timeout:g} s.\nCheck that each calls skerry.init(). With MASTER_ADDR and "
+                "MASTER_PORT set, the roll call names those that do not.",
                 "rank-missing",
             )
     return answer.result()

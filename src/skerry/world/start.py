@@ -21,6 +21,7 @@ from skerry.world.assembly import Assembly, assemble
 from skerry.world.devices import choose_backend, parse_device
 from skerry.world.group import create_group, create_mpi_group
 from skerry.world.nccl_trial import settle_nccl
+from skerry.world.slow_link import watch_links
 from skerry.world.store import Meeting
 from skerry.world.world import World
 
@@ -109,7 +110,7 @@ def _start(
     number = int(assembly.store.compare_set("island", "", str(_joiner_number())))
     if seat.gpu is not None:
         device = torch.device("cuda", seat.gpu)
-    export(_variables(assembly, placement), placement)
+    export(_variables(assembly, placement))
     if "nccl" in assembly.caller.backend:
         master = assembly.meeting.host
         settle_nccl(
@@ -125,6 +126,8 @@ def _start(
     _share_cores(seat, placement)
     log.debug(f"{placement.launcher}'s rank {placement.rank} is {seat}, on {device} and {assembly.route}.")
     create_group(assembly, device, timeout)
+    if seat.nodes > 1:
+        watch_links(assembly.store, seat.local_rank)
     return seat, device, number
 
 
@@ -151,11 +154,18 @@ def _variables(assembly: Assembly, placement: Placement) -> dict[str, str]:
 
 
 def _share_cores(seat: Seat, placement: Placement) -> None:
-    if placement.world_size == 1 or cores.threads_were_chosen(os.environ):
+    if placement.launcher == "none":
         return
-    # Any count other than the ones that torch starts with came from torch.set_num_threads().
     usable = cores.usable_cores()
-    if torch.get_num_threads() in (usable, len(cores.allowed_cpus()), psutil.cpu_count(logical=False)):
+    defaults = {usable, len(cores.allowed_cpus()), psutil.cpu_count(logical=False)}
+    if cores.threads_were_chosen(os.environ):
+        if placement.launcher != "torchrun" or not cores.one_thread_is_torchruns_choice():
+            return
+        defaults = {1}
+    elif any(name.startswith(("OMPI_", "PMI_", "I_MPI_", "MV2_")) for name in os.environ):
+        defaults.add(1)  # MKL, which torch asks for its default, takes fewer threads under MPI.
+    # Any other count came from torch.set_num_threads().
+    if torch.get_num_threads() in defaults:
         torch.set_num_threads(max(1, usable // seat.sharers))
 
 

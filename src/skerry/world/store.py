@@ -1,9 +1,11 @@
 """Opens the island's key-value store, or connects to it."""
 
+import atexit
 import contextlib
 import errno
 import secrets
 import socket
+from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -84,7 +86,7 @@ class _Dialler:
         self.hosts, self.ports, self.job = hosts, ports, job
         self.addresses: list[str] = []
         self.reason, self.cause = "", "master-unreachable"
-        self._clients: dict[tuple[str, int], dist.TCPStore | None] = {}
+        self._clients: dict[tuple[str, int], futures.Future[dist.TCPStore]] = {}
 
     def attempt(self) -> tuple[dist.TCPStore, str, int] | None:
         try:
@@ -113,20 +115,27 @@ class _Dialler:
         self.reason = "another program or job listens there"
         return store.check([_JOB]) and store.get(_JOB).decode(errors="replace") == self.job
 
+    @property
+    def handshaking(self) -> bool:
+        return not all(client.done() for client in self._clients.values())
+
+    def close(self) -> None:
+        """A handshake that ended while the interpreter shut down would abort the process."""
+        if pending := [client for client in self._clients.values() if not client.done()]:
+            atexit.register(futures.wait, pending, 6)
+
     def _connect(self, address: str, port: int) -> dist.TCPStore | None:
+        """The handshake runs in the background: slow DNS delays it, and a stranger may never end it."""
         if (address, port) not in self._clients:
             # torch would retry in silence, and never tell refused from timed out.
             socket.create_connection((address, port), timeout=3).close()
-            patience = timedelta(seconds=_HANDSHAKE)
-            try:
-                client = in_background(lambda: dist.TCPStore(address, port, timeout=patience))
-                self._clients[address, port] = client.result(_HANDSHAKE)
-            except (TimeoutError, dist.DistError):
-                self.reason = "another program listens there"
-                # A busy store deserves another try, but a stranger on one of several ports does not.
-                if len(self.ports) > 1:
-                    self._clients[address, port] = None
-        return self._clients.get((address, port))
+            patience = timedelta(seconds=2)
+            self._clients[address, port] = in_background(
+                lambda: dist.TCPStore(address, port, timeout=patience)
+            )
+            futures.wait([self._clients[address, port]], timeout=1)
+        self.reason = "another program listens there"
+        return self._clients[address, port].result() if self._clients[address, port].done() else None
 
 
 def _in_use(port: int) -> Fault:
@@ -144,22 +153,27 @@ def open_store(placement: Placement, timeout: float) -> Meeting:
     if placement.world_size == 1:
         return Meeting(dist.HashStore(), True, LOOPBACK, port)
     ports = ports_for(placement.job) if placement.job else [port]
-    serves = placement.opens_store and not placement.agent_store
-    server = _serve(host, ports, placement.job) if serves else None
     dialler = _Dialler(
         [host, *placement.other_addrs], ports, None if placement.agent_store else placement.job
     )
+    with contextlib.closing(dialler):
+        return _meet(placement, dialler, timeout)
+
+
+def _meet(placement: Placement, dialler: _Dialler, timeout: float) -> Meeting:
+    host, ports, port = dialler.hosts[0], dialler.ports, dialler.ports[0]
+    serves = placement.opens_store and not placement.agent_store
+    server = _serve(host, ports, placement.job) if serves else None
+    may_stand_in = len(ports) == 1 and not placement.agent_store
     wait = Wait(timeout)
     while not (reached := dialler.attempt()):
         here = any(map(is_own, dialler.addresses))
         if serves and not server and here:
             # Perhaps the port's last user was just leaving.
             server = _serve(host, ports, placement.job)
-            if not server and wait.elapsed > min(3, timeout / 2):
+            if not server and wait.elapsed > min(_HANDSHAKE if dialler.handshaking else 3, timeout / 2):
                 raise _in_use(port)
-        elif (
-            here and not (server or placement.agent_store or placement.job) and wait.elapsed > _STAND_IN_AFTER
-        ):
+        elif may_stand_in and here and not server and wait.elapsed > _STAND_IN_AFTER:
             # Without a store, nobody could report that rank 0 is missing or on another host.
             with contextlib.suppress(Fault):
                 server = _serve(host, ports, placement.job)

@@ -1,0 +1,109 @@
+"""The roll call's decisions. GPUs here are entries on the roll, not hardware."""
+
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skerry.cluster.causes import explain_text
+from skerry.cluster.placement import Fault
+from skerry.cluster.roll import Caller, Gpu, clash, missing, seat_all
+
+GPUS = tuple(Gpu(index, f"GPU-{index}", f"0000:0{index}:00") for index in range(4))
+
+
+def on(hosts, **same):
+    return [Caller(host, rank, len(hosts), **same) for rank, host in enumerate(hosts)]
+
+
+@settings(deadline=None, database=None)
+@given(st.lists(st.sampled_from("abcd"), min_size=1, max_size=24), st.randoms())
+def test_any_dealing_comes_out_contiguous(hosts, random):
+    callers = on(hosts)
+    random.shuffle(callers)
+    seats = seat_all(callers)
+    assert seats[0].rank == 0
+    assert sorted(seat.rank for seat in seats.values()) == list(range(len(hosts)))
+    for host in set(hosts):
+        here = [seats[rank] for rank, name in enumerate(hosts) if name == host]
+        assert [seat.rank - here[0].rank for seat in here] == list(range(len(here)))
+        assert [(seat.local_rank, seat.local_size) for seat in here] == [
+            (n, len(here)) for n in range(len(here))
+        ]
+
+
+def test_cloned_machines_with_one_name_are_two_hosts():
+    seats = seat_all([Caller("ubuntu", rank, 3, machine=machine) for rank, machine in enumerate("xyx")])
+    assert [seats[rank].rank for rank in range(3)] == [0, 2, 1]
+
+
+def test_ranks_follow_their_only_visible_gpus_but_rank_0_stays():
+    given_gpus = [GPUS[1], GPUS[3], GPUS[2], GPUS[0]]
+    seats = seat_all(
+        [Caller("a", r, 4, gpus=(Gpu(0, g.uuid, g.bus),), backend="nccl") for r, g in enumerate(given_gpus)]
+    )
+    assert [(seats[rank].rank, seats[rank].gpu) for rank in range(4)] == [(0, 0), (3, 0), (2, 0), (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("local_ranks", "gpus"), [([None] * 3, [0, 1, 2]), ([0] * 3, [0, 1, 2]), ([0, 3, 2], [0, 3, 2])]
+)
+def test_ranks_that_see_all_gpus_take_one_each(local_ranks, gpus):
+    seats = seat_all(
+        [Caller("a", r, 3, local_rank=n, gpus=GPUS, backend="nccl") for r, n in enumerate(local_ranks)]
+    )
+    assert [seats[rank].gpu for rank in range(3)] == gpus
+    assert [seat.gpu for seat in sorted(seats.values(), key=lambda seat: seat.rank)] == sorted(gpus)
+
+
+def test_two_ranks_on_one_gpu_are_refused_under_nccl_only():
+    with pytest.raises(Fault, match="On a, ranks 0, 2 would use the same GPU"):
+        seat_all(on("aaa", gpus=GPUS[:2], backend="nccl"))
+    assert seat_all(on("aaa", gpus=GPUS[:2]))[2].gpu == 0
+
+
+def test_cores_are_shared_among_ranks_bound_to_the_same_ones():
+    seats = seat_all([Caller("a", rank, 3, cpus=cpus) for rank, cpus in enumerate("xxy")])
+    assert [seats[rank].sharers for rank in range(3)] == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("callers", "cause", "words"),
+    [
+        (
+            [Caller("a", 0, 3), Caller("a", 1, 3), Caller("b", 1, 3)],
+            "rank-clash",
+            "Hosts a and b both claim rank 1, and nobody claims rank 2",
+        ),
+        ([Caller("a", 0, 2), Caller("b", 1, 4)], "world-size-mismatch", "2 on a (rank 0); 4 on b (rank 1)"),
+        (
+            [
+                Caller("a", 0, 2, versions={"torch": "2.13.0"}),
+                Caller("b", 1, 2, versions={"torch": "2.14.0"}),
+            ],
+            "version-mismatch",
+            "2.13 on a",
+        ),
+        ([Caller("a", 0, 2, island=0), Caller("b", 1, 2, island=1)], "rank-clash", "GLOBAL_RANK"),
+        ([Caller("a\x1b[2J", 0, 2), Caller("b", 0, 2)], "rank-clash", r"a\x1b[2J"),
+    ],
+)
+def test_clashes_read_the_same_in_any_order_and_are_recognised_in_a_log(callers, cause, words):
+    fault = clash(callers)
+    assert words in str(fault)
+    assert str(clash(callers[::-1])) == str(fault) == str(pickle.loads(pickle.dumps(fault)))
+    assert fault.cause == explain_text(f"skerry: error: {fault}")[0].cause == cause
+
+
+def test_builds_of_one_release_do_not_clash():
+    assert (
+        clash([Caller("a", r, 2, versions={"torch": v}) for r, v in enumerate(["2.13.0+cpu", "2.13.1"])])
+        is None
+    )
+
+
+def test_missing_ranks_are_named_briefly():
+    said = str(missing([Caller("a", rank, 1024) for rank in (0, 1, 7)], 30))
+    assert "Ranks 2-6, 8-1023 of 1024" in said
+    assert "Present: a (ranks 0-1, 7)" in said
