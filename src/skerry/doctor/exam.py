@@ -1,11 +1,12 @@
 """`skerry doctor`, from top to bottom: meet the island, examine it, visit the other islands, report."""
 
 import contextlib
+import copy
+import errno
 import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -13,16 +14,17 @@ import torch.distributed as dist
 
 from skerry.cluster.causes import CAUSES, Finding, finding
 from skerry.cluster.inheritance import locate
-from skerry.cluster.interfaces import is_own, outward_addresses, route_to
+from skerry.cluster.interfaces import check_interfaces, is_own, outward_addresses, route_to
 from skerry.cluster.islands import read_run
 from skerry.cluster.placement import LOOPBACK, Fault, Placement, text
 from skerry.doctor.island import IslandExam, Place
+from skerry.doctor.pulse import Pulse, lost_master
 from skerry.doctor.report import Report
 from skerry.doctor.sites.messages import LONGEST_VISIT
 from skerry.doctor.sites.reception import Reception
 from skerry.doctor.sites.visit import Visit
 from skerry.doctor.watch import Watch
-from skerry.errors import LinkError
+from skerry.errors import LinkError, SetupError
 from skerry.log import log, printable
 from skerry.world.assembly import introduce
 from skerry.world.master import find_master
@@ -42,7 +44,8 @@ class Exam:
     def __init__(self, timeout: float, folder: Path | None, show: Callable[[Report], None]) -> None:
         self._timeout, self._folder, self._show = timeout, folder, show
         self._report, self._watch = Report(), Watch()
-        self._speaks, self._ends_last = True, False
+        self._speaks = True
+        self._pulse: Pulse | None = None
         self._sites: Reception | Visit | None = None
         self._meeting: Meeting | None = None
         self._board: Board | None = None
@@ -51,10 +54,12 @@ class Exam:
 
     def run(self) -> int:
         """The exit status."""
-        for work in (self._examine_island, self._examine_sites):
-            if stalled := self._watch.run(work):
-                self._report.findings.append(stalled)
-                self._board, self.stuck = None, True
+        if stalled := self._watch.run(self._examine_island, lambda: self._pulse and self._pulse.trouble()):
+            # The stuck thread keeps the old report, in case it wakes.
+            self._report, self._board, self.stuck = copy.deepcopy(self._report), None, True
+            self._report.findings.append(stalled)
+        if self._sites:
+            self._sites.finish(self._report)
         failed = self._report.has_errors()
         if self._board and self._board.rank != 0:
             failed = self._await_rank_0(self._board)
@@ -64,14 +69,16 @@ class Exam:
             for found in self._report.findings:
                 log.error(printable(f"{found.detail} (cause: {found.cause})"))
             time.sleep(_PRINTING)
-        if self._board and self._meeting:
+        if self._pulse:
+            self._pulse.stop()
+        if self._board:
             with contextlib.suppress(TimeoutError, dist.DistError):
                 in_background(lambda: self._part(failed)).result(10)
         return int(failed)
 
     def _examine_island(self) -> None:
-        run, placement = read_run(os.environ), None
-        wants_trial(os.environ)
+        run = read_run(os.environ)
+        wants_trial(os.environ)  # A bad value should stop every rank now, and not one rank later.
         try:
             placement = locate(os.environ, {})
             self._speaks = placement.rank == 0 or not placement.local_rank
@@ -80,17 +87,23 @@ class Exam:
             if run and placement.rank == 0:
                 self._sites = (Reception if run.index == 0 else Visit)(run, self._timeout)
             place, own = self._meet(placement)
+            self._pulse = Pulse(place.board, place.master)
             IslandExam(place, self._report, self._watch).run(own, self._folder)
             self._board = place.board
         except Fault as fault:
             if fault.cause not in CAUSES:
                 raise
-            self._report.findings.append(_from_fault(str(fault), fault.cause, placement))
+            self._report.findings.append(_from_fault(str(fault), fault.cause))
         except LinkError as error:
             self._report.findings.append(finding("rank-missing", f"A rank fell silent. {error}"))
         except dist.DistError:
-            detail = f"{socket.gethostname()} lost its connection to the master while the doctor ran."
-            self._report.findings.append(finding("master-unreachable", detail, _master(placement)))
+            if not self._meeting:
+                raise
+            self._report.findings.append(lost_master(self._meeting.host, self._meeting.port))
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise SetupError(f"The doctor cannot work on {socket.gethostname()}: {error}.") from None
+            self._report.findings.append(finding("file-limit", host=socket.gethostname()))
 
     def _meet(self, placement: Placement) -> tuple[Place, list[Finding]]:
         """Meets as init() does, but gets past the faults that need not stop the other checks."""
@@ -100,7 +113,9 @@ class Exam:
         meeting = self._meeting = open_store(find_master(placement, dialling), dialling)
         self._watch.stage("for the roll call", self._timeout + 15, "rank-missing")
         backend = text(os.environ, "SKERRY_BACKEND").lower().replace("oneccl", "ccl") or None
+        own = _set_aside_bad_interface()
         caller = introduce(placement, meeting, backend=backend)
+        own += [_from_fault(*caller.problem)] if caller.problem else []
         try:
             entry = msgspec.structs.replace(caller, problem=None, versions={})
             seat, store = roll_call(meeting, entry, self._timeout)
@@ -116,20 +131,18 @@ class Exam:
         target = alone if seat.nodes == 1 else seat.peer if is_own(meeting.host) else None
         board = Board(dist.PrefixStore("doctor", store), seat.rank, seat.size)
         place = Place(board, (meeting.host, meeting.port), seat, caller, route_to(target or meeting.host))
-        return place, [_from_fault(*caller.problem, placement)] if caller.problem else []
-
-    def _examine_sites(self) -> None:
-        if self._sites:
-            self._watch.stage("for the other islands", LONGEST_VISIT + 60)
-            self._sites.finish(self._report)
+        return place, own
 
     def _await_rank_0(self, board: Board) -> bool:
+        """Whether rank 0, which may first have other islands to see, reported an error."""
         seconds = LONGEST_VISIT + 60 if read_run(os.environ) else 30
-        try:
-            return in_background(lambda: board.read("failed", bool, seconds)).result(seconds + 5) is not False
-        except (TimeoutError, dist.DistError):
-            log.error("Rank 0 ended or fell silent before its report.")
-            return True
+        answer = in_background(lambda: board.read("failed", bool, seconds))
+        linger(lambda: answer.done() or bool(self._pulse and self._pulse.trouble()), seconds)
+        if answer.done() and not answer.exception() and (failed := answer.result()) is not None:
+            return failed
+        log.error("Rank 0 ended or fell silent before its report.")
+        self._board, self.stuck = None, True
+        return True
 
     def _part(self, failed: bool) -> None:
         """Gives every rank the exit status. The store ends with its holder, so that process goes last."""
@@ -142,13 +155,15 @@ class Exam:
             linger(lambda: board.store.add("parted", 0) >= board.size, 5)
 
 
-def _master(placement: Placement | None) -> dict[str, object]:
-    given = {"name": placement.master_addr, "port": placement.master_port} if placement else {}
-    return {blank: value for blank, value in given.items() if value}
+def _set_aside_bad_interface() -> list[Finding]:
+    try:
+        check_interfaces(os.environ)
+    except Fault as fault:
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        return [_from_fault(str(fault), fault.cause)]
+    return []
 
 
-def _from_fault(message: str, cause: str, placement: Placement | None) -> Finding:
+def _from_fault(message: str, cause: str) -> Finding:
     detail, _, fix = message.partition("\n")
-    found = finding(cause, detail.removesuffix(f" (cause: {cause})"), _master(placement))
-    # For these the table has a command to paste. For the others, the fault's own fix fits the case better.
-    return found if cause in ("name-lookup", "master-unreachable", "port-in-use") else replace(found, fix=fix)
+    return Finding(cause, "error", detail.removesuffix(f" (cause: {cause})"), fix)

@@ -83,9 +83,10 @@ def compare_hosts(members: Sequence[Member]) -> Iterator[Finding]:
             sides[value(member)].append(member.name)
         return "; ".join(f"{side} on {listing(on)}" for side, on in sides.items()) if len(sides) > 1 else ""
 
-    for name in sorted({name for member in members for name in member.versions}):
-        if sides := split(lambda member: member.versions.get(name, "none")):  # noqa: B023 (called at once)
-            releases = {tuple(member.versions.get(name, "").split(".")[:2]) for member in members}
+    # A host with a fault of its own may have stopped before it read its versions.
+    for name in sorted(set.intersection(*(set(member.versions) for member in members))):
+        if sides := split(lambda member: member.versions[name]):  # noqa: B023 (called at once)
+            releases = {tuple(member.versions[name].split(".")[:2]) for member in members}
             detail = f"The {name} version differs: {sides}."
             yield finding("version-mismatch", detail, severity="error" if len(releases) > 1 else "warning")
     for name in sorted({name for member in members for name in member.facts.nccl}):

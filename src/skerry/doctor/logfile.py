@@ -69,7 +69,7 @@ class Sieve:
 
 
 def _hashes(words: NDArray[Any]) -> NDArray[np.int64]:
-    mixed = words * np.uint64(0x9E3779B97F4A7C15)
+    mixed: NDArray[np.uint64] = words * np.uint64(0x9E3779B97F4A7C15)
     mixed >>= np.uint64(48)
     return mixed.view(np.int64)
 

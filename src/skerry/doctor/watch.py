@@ -19,11 +19,13 @@ class Watch:
         stalled = finding(cause, f"The doctor waited {seconds:.0f} s {what}, and gave up.")
         self._stage = time.monotonic() + seconds, stalled
 
-    def run(self, work: Callable[[], None]) -> Finding | None:
+    def run(self, work: Callable[[], None], alarm: Callable[[], Finding | None]) -> Finding | None:
         """None if the work ended. Otherwise it is still stuck, and the process should end without it."""
         future = in_background(work)
         while not wait([future], 0.2).done:
             deadline, stalled = self._stage
             if time.monotonic() > deadline:
                 return stalled
+            if trouble := alarm():
+                return trouble
         return future.result()

@@ -34,7 +34,8 @@ def watch_links(store: Store, local_rank: int) -> None:
     if sys.platform != "linux" or any(thread.name == _NAME for thread in threading.enumerate()):
         return
     if local_rank == 0:
-        store.append("slow-link/addresses", " ".join(outward_addresses()) + " ")
+        addresses = " ".join(outward_addresses()) + " "
+        store.append("slow-link/addresses", addresses)  # type: ignore[attr-defined]
     stop = threading.Event()
     atexit.register(stop.set)
     threading.Thread(target=_watch, args=(store, stop), name=_NAME, daemon=True).start()

@@ -172,7 +172,7 @@ CAUSES = {
             Sign(
                 r"failed to listen on any local network address(?:.{0,80}?(?:port: |\]:|0\.0:)(?P<port>\d+))?"
             ),
-            Sign(r"server socket has failed to (?:bind to|listen on) \S+:(?P<port>\d+) .{0,20}in use", RETRY),
+            Sign(r"server socket has failed to (?:bind to|listen on) \S+:(?P<port>\d+) .{0,40}in use", RETRY),
             Sign(r"address already in use", where=rf"runtimeerror|{_COMMS}", unless="server socket|retrying"),
             Sign(r"address already in use", LIKELY, where="oserror", needs="failure"),
             Sign(r"is in use by (?:another program|a job)"),

@@ -70,7 +70,7 @@ def _judge_run(run: Run, notes: Sequence[Note], waited: float) -> Iterator[Findi
             detail = f"Skerry's version is {version} on island 0, and {note.version} on {note.host}."
             found = finding("version-mismatch", detail, severity="warning")
             yield replace(found, fix="Install the same version of Skerry on every island.")
-    claims = [("GLOBAL_RANK", note.index, note.host) for note in notes]
+    claims: list[tuple[str, object, str]] = [("GLOBAL_RANK", note.index, note.host) for note in notes]
     claims += [("GLOBAL_UNIQUE_ID", note.name, note.host) for note in notes] + [
         ("GLOBAL_UNIQUE_ID", run.name, run.host)
     ]

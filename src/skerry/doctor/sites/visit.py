@@ -9,6 +9,7 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 from importlib import metadata
+from typing import Any
 
 import grpc
 import msgspec
@@ -40,7 +41,7 @@ class Visit:
     """Dials from the moment it is made, so that island 0 waits while this island examines itself."""
 
     def __init__(self, run: Run, timeout: float) -> None:
-        self._run, self._address = run, run.address
+        self._run, self._address = run, run.host
         host, version = socket.gethostname(), metadata.version("skerry")
         self._note = Note(secrets.token_hex(8), host, run.index, run.size, run.name, version)
         self._own: Report | None = None
@@ -49,7 +50,7 @@ class Visit:
     def finish(self, report: Report) -> None:
         """Replaces this island's own report with that of all islands, or adds why it cannot."""
         self._own = report
-        outcome = self._outcome.result(LONGEST_VISIT + SILENCE)
+        outcome = self._outcome.result()  # Every wait behind it has a deadline.
         if isinstance(outcome, Finding):
             report.findings.append(outcome)
         else:
@@ -58,13 +59,22 @@ class Visit:
 
     def _channel(self) -> grpc.Channel:
         options = [*CHANNEL_OPTIONS, ("grpc.max_receive_message_length", MAX_MESSAGE)]
-        return grpc.secure_channel(self._address, channel_credentials(self._run.token), options)
+        return grpc.secure_channel(
+            join_address(self._address, self._run.port), channel_credentials(self._run.token), options
+        )
 
     def _arrive(self, timeout: float) -> Finding | None:
-        wait = Wait(timeout)
+        wait, last = Wait(timeout), None
         while trouble := self._knock():
-            if trouble.cause == "wrong-token" or trouble.severity == "info" or not wait.pause():
+            # Waiting cures none of these, but a lost packet can mimic one for a moment.
+            settled = trouble == last and trouble.cause in (
+                "wrong-token",
+                "run-in-progress",
+                "mtu-black-hole",
+            )
+            if settled or not wait.pause():
                 return trouble
+            last = trouble
             if wait.report_due():
                 log.info(f"Waiting, for up to {timeout:g} s, for island 0's doctor at {self._run.address}.")
         return None
@@ -83,7 +93,7 @@ class Visit:
             except OSError as error:
                 reason = reason or (error.strerror or str(error)).lower()
             else:
-                self._address = join_address(address, run.port)
+                self._address = address
                 return self._greet()
         fix = (
             "Nobody listens there. Start `skerry doctor` on island 0 too, and check GLOBAL_ADDR and "
@@ -108,9 +118,21 @@ class Visit:
                 return finding(
                     "wrong-token", f"Island 0 at {where} has another SKERRY_TOKEN than {self._note.host}."
                 )
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED and self._reacts_to_small_packet():
+                return black_hole(self._note.host, self._run.host)
             detail = f"Something answers at {where}, but not as Skerry does. It may be another program."
             return finding("port-in-use", detail, {"port": self._run.port})
         return None
+
+    def _reacts_to_small_packet(self) -> bool:
+        """A TLS handshake already needs large packets, but a TLS server hangs up at once on plain text."""
+        try:
+            with socket.create_connection((self._address, self._run.port), 3) as connection:
+                connection.sendall(b"skerry doctor")
+                connection.recv(1)
+        except OSError as error:
+            return isinstance(error, ConnectionResetError)
+        return True
 
     def _converse(self) -> Report | Finding:
         note, measuring, deadline = self._note, Future[Measurement](), time.monotonic() + LONGEST_VISIT
@@ -144,29 +166,28 @@ class Visit:
         )
 
     def _measure(self) -> Measurement:
-        # A connection each, so that what one flood leaves in the buffers does not delay the next.
         rtt = 0.0
         with contextlib.suppress(grpc.RpcError):
             with self._channel() as channel:
-                echo: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{SERVICE}/Echo")
+                echo: Any = channel.unary_unary(f"/{SERVICE}/Echo")
+                download: Any = channel.unary_stream(f"/{SERVICE}/Download")
                 rtt = measure_rtt(lambda: echo(b"", timeout=SILENCE))
                 try:
                     echo(os.urandom(LARGE), timeout=2 * PATIENCE)
                 except grpc.RpcError as error:
                     return Measurement(large_packets_pass=error.code() != grpc.StatusCode.DEADLINE_EXCEEDED)
-                down = measure_rate(
-                    map(len, channel.unary_stream(f"/{SERVICE}/Download")(b"", timeout=SILENCE)), rtt
-                )
+                down = measure_rate(map(len, download(b"", timeout=SILENCE)), rtt)
+            # A new connection, so that what the first flood left in the buffers does not delay the answer.
             with self._channel() as channel:
-                messages = itertools.chain([msgspec.json.encode(rtt)], flood())
-                answer: bytes = channel.stream_unary(f"/{SERVICE}/Upload")(messages, timeout=SILENCE)
+                upload: Any = channel.stream_unary(f"/{SERVICE}/Upload")
+                answer = upload(itertools.chain([msgspec.json.encode(rtt)], flood()), timeout=SILENCE)
             return Measurement(msgspec.json.decode(answer, type=float | None), down, rtt)
         return Measurement(rtt=rtt)
 
 
 def _call(channel: grpc.Channel, note: Note, timeout: float) -> Answer:
-    answer: bytes = channel.unary_unary(f"/{SERVICE}/Call")(msgspec.json.encode(note), timeout=timeout)
-    return msgspec.json.decode(answer, type=Answer)
+    call: Any = channel.unary_unary(f"/{SERVICE}/Call")
+    return msgspec.json.decode(call(msgspec.json.encode(note), timeout=timeout), type=Answer)
 
 
 def _leave(channel: grpc.Channel, note: Note) -> None:

@@ -1,0 +1,166 @@
+"""Lines in the words of torch, Gloo, NCCL and their neighbours, with the cause each shows. Model-labelled."""
+
+STORE = "[E socket.cpp:1019] [c10d] The client socket has"
+MESH = "RuntimeError: Gloo connectFullMesh failed with [../third_party/gloo/gloo/transport/tcp/pair.cc:144]"
+WARN = "n2:411:520 [3] NCCL WARN"
+RETRY = "failed to connect, willRetry=0, retry=4, rank=1, size=2, local=[{}]:4000, remote=[{}]:41877$1"
+
+SYMPTOMS = [
+    "[rank0]: torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled system error",
+    "[rank1]:[E ProcessGroupNCCL.cpp:563] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=42,",
+    "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4011",
+    "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ",
+]
+
+SPELLINGS = {
+    "loopback-advertised": [
+        f"{MESH} no error",
+        f"{MESH} timed out connecting: SO_ERROR: Connection refused, remote=[127.0.1.1]:2953$0",
+        "RuntimeError: [gloo/transport/tcp/pair.cc:799] connect [127.0.0.1]:5110: Connection refused",
+        "RuntimeError: Gloo connectFullMesh failed with connect [::1]:41877: Connection refused",
+        "RuntimeError: Gloo connectFullMesh failed: 127.0.1.1:41877 refused",
+        RETRY.format("10.0.0.2", "127.0.1.1"),
+        "[W ProcessGroupGloo.cpp:751] Warning: Unable to resolve hostname to a (local) address.",
+        f"{WARN} socketStartConnect: Connect to 127.0.0.1<52011> failed : Connection refused",
+    ],
+    "name-lookup": [
+        "[c10d] The IPv4 network addresses of (gpu-07.lab, 29400) cannot be retrieved (gai error: -3).",
+        "[c10d] The network addresses of (head, 29500) cannot be retrieved (gai error: -2).",
+        "socket.gaierror: [Errno -2] Name or service not known",
+        "ValueError: host not found: Temporary failure in name resolution",
+        "ssh: Could not resolve hostname gpu9: Name or service not known",
+    ],
+    "master-unreachable": [
+        f"{STORE} timed out after 900s while trying to connect to (10.0.0.1, 29500).",
+        f"{STORE} timed out after 60000ms while trying to connect to (127.0.0.1, 29500).",
+        f"{STORE} failed to connect to any network address of (head, 29500).",
+        "RendezvousConnectionError: The connection to the C10d store has failed. See inner exception",
+        "[c10d] TCP client failed to connect/validate to host head:29500 - timed out (try=1, timeout=6ms)",
+        "RuntimeError: connect() timed out.",
+    ],
+    "ports-blocked": [
+        f"{MESH} timed out connecting: SO_ERROR: Connection timed out, remote=[10.0.0.127]:40211$0",
+        "RuntimeError: Gloo connectFullMesh failed with connect [10.127.0.1]:41877: No route to host",
+        "RuntimeError: [gloo/transport/tcp/pair.h:311] Connect timeout [192.168.1.7]:7151",
+        RETRY.format("127.0.0.1", "10.0.0.2"),
+        f"{WARN} Net : Connect to 10.0.0.2<45123> failed : Connection timed out",
+        f"{WARN} socketPollConnect: connect to 10.0.0.2<45123> returned No route to host, exceeded error "
+        "retry count",
+        f"{WARN} socketPollConnect: Connect to 2001:db8::1<45123> returned 113(No route to host)",
+    ],
+    "private-address": [
+        f"{WARN} socketStartConnect: Connect to 172.17.0.2<49153> failed : Software caused connection abort",
+        "RuntimeError: Gloo connectFullMesh failed with connect [172.17.0.3]:1187: No route to host",
+        f"{STORE} timed out after 900s while trying to connect to (172.17.0.2, 29500).",
+    ],
+    "no-interface": [
+        f"{WARN} Bootstrap: no socket interface found",
+        f"{WARN} NET/Socket : no interface found",
+        f"{WARN} NET/Socket : No usable listening interface found",
+        "RuntimeError: [enforce fail at device.cc:83] ifa != nullptr. Unable to find address for: eth7",
+    ],
+    "address-family": [
+        "RuntimeError: [enforce fail at device.cc:276] ss1.ss_family == ss2.ss_family. 2 vs 10",
+        f"{MESH} ss1.ss_family == ss2.ss_family. 10 vs 2",
+        f"{WARN} Net : Connect to fe80::a00:27ff:fe4e:66a1%eth0<40111> failed : Network is unreachable",
+    ],
+    "mtu-black-hole": ["ping: local error: Message too long, mtu=1450"],
+    "port-in-use": [
+        "RuntimeError: Address already in use",
+        "[W socket.cpp:436] [c10d] The server socket has failed to bind to [::]:29500 (errno: 98 - Address "
+        "already in use).",
+        "RuntimeError: The server socket has failed to listen on any local network address.",
+    ],
+    "rank-clash": [f"{WARN} Bootstrap Root : rank 1 of 4 ranks has already checked in"],
+    "rank-missing": [
+        "DistStoreError: Timed out after 901 seconds waiting for clients. 1/2 clients joined.",
+        "RuntimeError: Timed out initializing process group in store based barrier on rank: 0",
+        "torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError",
+    ],
+    "world-size-mismatch": [f"{WARN} Bootstrap Root : mismatch in rank count from procs 8 : 16"],
+    "version-mismatch": [
+        f"{WARN} Message truncated : received 1024 bytes instead of 256",
+        f"{WARN} NET/Socket : peer 10.0.0.2<4011> message truncated : receiving 1048576 bytes instead of "
+        "65536.",
+        f"{WARN} ncclSocketInit: connecting to address  with family 0 is neither AF_INET(2) nor AF_INET6(10)",
+        f"{WARN} Mismatched NCCL version detected : rank 1 version 22105 rank 0 version 22705",
+    ],
+    "rdma-unreachable": [
+        f"{WARN} NET/IB : Got completion from peer 10.0.0.2<4011> with error 12, opcode 0, len 0, vendor "
+        "err 129 (Recv)",
+        f"{WARN} NET/IB: Got completion from peer 10.0.0.2<4011> with status=12 opcode=0 len=0 vendor err 0",
+        f"{WARN} NET/IB: Got completion from peer 10.0.0.2<4011> with status=IBV_WC_RETRY_EXC_ERR(12) "
+        "vendor_err=129",
+        f"{WARN} Call to ibv_modify_qp failed with 110 Connection timed out, on dev mlx5_0:1",
+    ],
+    "memlock": [
+        f"{WARN} Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+        f"{WARN} Call to ibv_create_cq failed with error Cannot allocate memory",
+        f"{WARN} Call to ibv_reg_mr failed",
+    ],
+    "shm-full": [
+        f"{WARN} Call to posix_fallocate failed : No space left on device",
+        f"{WARN} Error: failed to extend /dev/shm/nccl-Xy12 to 9637892 bytes, error: No space left on "
+        "device (28)",
+        "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared "
+        "memory (shm).",
+        "RuntimeError: unable to write to file </torch_18_3954>: No space left on device (28)",
+    ],
+    "p2p-hang": [
+        "nvidia 0000:41:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000f address=0xd0139070]",
+        "NCCL INFO Channel 00 : 0[0] -> 1[1] via P2P/IPC\nWatchdog caught collective operation timeout: "
+        "WorkNCCL(SeqNum=1, Op",
+    ],
+    "duplicate-gpu": [
+        "Duplicate GPU detected : rank 0 and rank 8 both on CUDA device 1a000",
+        f"{WARN} Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1",
+    ],
+    "device-ordinal": [
+        "torch.AcceleratorError: CUDA error: invalid device ordinal",
+        f"{WARN} Cuda failure 101 'invalid device ordinal'",
+    ],
+    "unshared-folder": [
+        "[rank8]: FileNotFoundError: [Errno 2] No such file or directory: 'out/ckpt.pt'",
+        "FileNotFoundError: [Errno 2] No such file or directory: '/scratch/step-100/__8_0.distcp'",
+    ],
+    "slow-link": ["skerry: warning: This job spends most of its time waiting. (cause: slow-link)"],
+    "file-limit": ["OSError: [Errno 24] Too many open files"],
+    "out-of-memory": [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+        "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.",
+    ],
+    "collective-mismatch": ["[enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 4096 vs 4"],
+    "backend-missing": ["RuntimeError: Distributed package doesn't have NCCL built in"],
+}
+
+HEALTHY = [
+    "NCCL INFO NET/IB : No device found.",
+    "NCCL WARN Failed to open libibverbs.so[.1]",
+    "NCCL INFO NET/Plugin: Failed to find ncclNetPlugin_v8 symbol.",
+    "NCCL INFO Bootstrap : Using lo:127.0.0.1<0>",
+    "NCCL INFO NET/Socket : Using [0]eth0:10.0.0.2<0> [1]docker0:172.17.0.1<0>",
+    "NCCL INFO NCCL_IB_DISABLE set by environment to 1.",
+    "NCCL INFO Channel 00 : 0[0] -> 1[1] via P2P/IPC",
+    "NCCL INFO Call to connect returned Connection refused, retrying",
+    "NCCL INFO socketPollConnect: connect to 10.0.0.2<4011> returned Connection refused, retrying (1/34)",
+    "NCCL INFO Call to ibv_modify_qp failed with 110 Connection timed out, retrying 1/34 after 100 msec",
+    "[W socket.cpp:697] [c10d] The client socket has failed to connect to [localhost]:29500 (errno: 99).",
+    "[W socket.cpp:663] [c10d] The client socket has failed to connect to [head]:29500 (errno: 111 - "
+    "Connection refused).",
+    "[W socket.cpp:464] [c10d] The server socket cannot be initialized on [::]:29500 (errno: 97 - Address "
+    "family not supported).",
+    "[W socket.cpp:200] [c10d] The hostname of the client socket cannot be retrieved. err=-3",
+    "[c10d] The server socket on 29500 has failed to bind. TORCHELASTIC_USE_AGENT_STORE is enabled so "
+    "ignoring the error.",
+    "[c10d] The IPv6 network addresses of (pod-0, 29500) cannot be retrieved (gai error: -2).\nstep 1 loss "
+    "4.17",
+    "Warning: Unable to resolve hostname to a (local) address.\n[Gloo] Rank 0 is connected to 1 peer ranks.",
+    "TensorBoard could not bind to port 6006: Address already in use; trying 6007",
+    "wandb: Network error (ConnectionError), entering retry loop. Name or service not known",
+    "Traceback (most recent call last):\n  File 'x.py', line 1\nImportError: no flash_attn; using SDPA",
+    "step 129 | error 12.5% | timeout=1800 | 0 failed | /dev/shm 64G | memlock unlimited | [message "
+    "truncated]",
+    "skerry: warning: A trial all-reduce failed, and worked with NCCL_IB_DISABLE=1. (cause: "
+    "rdma-unreachable)",
+    "",
+]

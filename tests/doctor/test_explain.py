@@ -1,0 +1,185 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import zstandard
+
+from skerry import SetupError
+from skerry.cluster.causes import CAUSES, explain_text, finding
+from skerry.cluster.causes.scan import NEEDLES
+from skerry.doctor.logfile import Sieve, scan_log
+from testbed import clean_environment, wait_until
+from tests.doctor.logs import HEALTHY, SPELLINGS, STORE, SYMPTOMS, WARN
+
+CASES = [json.loads(line) for line in Path(__file__).with_name("logs.jsonl").read_text().splitlines()]
+LINES = [(cause, line) for cause, lines in SPELLINGS.items() for line in lines]
+LOG = f"démarrage\n{SYMPTOMS[0]}\n[rank3]: {WARN} NET/IB : Got completion with error 12\n{SYMPTOMS[-1]}\n"
+
+
+def read(data):
+    return scan_log(io.BufferedReader(io.BytesIO(data))).findings()
+
+
+def causes(*lines):
+    return [found.cause for found in read("\n".join(lines).encode())]
+
+
+def explain(*arguments, stdin=b""):
+    command = [sys.executable, "-m", "skerry", "explain", *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, env=clean_environment(), timeout=120)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: str(case["cause"]))
+def test_cases(case):
+    findings = explain_text(case["log"])
+    assert [found.cause for found in findings] == ([case["cause"]] if case["cause"] else [])
+    assert all(case["fix_mentions"] in found.fix for found in findings)
+
+
+@pytest.mark.parametrize(("cause", "line"), LINES)
+def test_a_spelling_is_known_alone_and_among_symptoms(cause, line):
+    assert causes(line) == [cause]
+    assert causes(*SYMPTOMS, line, *SYMPTOMS) == [cause]
+
+
+@pytest.mark.parametrize("text", HEALTHY)
+def test_scary_words_in_a_healthy_log_are_no_finding(text):
+    assert causes(text) == []
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_skerrys_own_errors_are_known_and_documented(cause):
+    assert causes(f"skerry: error: {finding(cause)}") == [cause]
+    assert f"`{cause}`" in (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
+
+
+def test_what_follows_from_a_cause_is_folded_under_it_whatever_the_order():
+    missing, timeout = (
+        SPELLINGS["rank-missing"][0],
+        f"{STORE} timed out after 60s while trying to connect to (Head, 1).",
+    )
+    (found,) = explain_text("\n".join((missing, timeout, SPELLINGS["name-lookup"][0])))
+    assert (found.cause, found.line, [symptom.line for symptom in found.symptoms]) == (
+        "name-lookup",
+        3,
+        [1, 2],
+    )
+    assert "getent hosts gpu-07.lab" in found.fix
+    (found,) = explain_text(f"{missing}\n{timeout}")
+    assert found.cause == "master-unreachable" and "nc -vz Head 1" in found.fix
+
+
+def test_separate_faults_are_listed_in_the_order_of_the_log():
+    assert causes(SPELLINGS["shm-full"][0], SPELLINGS["memlock"][0]) == ["shm-full", "memlock"]
+
+
+def test_the_scripts_own_exception_is_the_cause_of_a_torchrun_failure():
+    (found,) = explain_text(
+        "\n".join(("Traceback (most recent call last):", *SYMPTOMS, "[rank2]: KeyError: 'x'"))
+    )
+    assert (found.cause, found.rank) == ("script-error", 2)
+
+
+def test_a_hang_that_may_be_the_networks_is_not_blamed_on_p2p():
+    assert causes("NCCL INFO Channel 00 : 1[1] -> 2[0] [send] via NET/IB/0", SPELLINGS["p2p-hang"][1]) == []
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "[rank5]: ",
+        " 5: ",
+        "[1,5]<stderr>:",
+        "[5] ",
+        "[default5]:",
+        "\x1b[31m[rank5]:\x1b[0m ",
+        "1: [rank5]: ",
+    ],
+)
+def test_launchers_prefixes_give_the_rank(prefix):
+    assert explain_text(f"{prefix}CUDA error: invalid \x1b[1mdevice\x1b[0m ordinal")[0].rank == 5
+
+
+SAVED = {
+    "plain": str.encode,
+    "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    **{
+        name: lambda text, name=name: text.encode(name)
+        for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
+    },
+    "invalid bytes": lambda text: b"\xff\xfe\x80" + text.encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip cut short": lambda text: gzip.compress(text.encode())[:-6],
+    "two gzips": lambda text: gzip.compress(text[:30].encode()) + gzip.compress(text[30:].encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: zstandard.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_log_reads_the_same_however_it_was_saved(form):
+    (found,) = read(SAVED[form](LOG))
+    assert (found.cause, found.line, found.rank, found.host) == ("rdma-unreachable", 3, 3, "n2")
+    assert [found] == explain_text(LOG)
+
+
+@pytest.mark.parametrize("data", [b"\x1f\x8b not gzip at all", b"PK\x03\x04"])
+def test_an_unreadable_archive_is_not_called_healthy(data):
+    with pytest.raises(SetupError):
+        read(data)
+
+
+@pytest.mark.parametrize("filler", [b"step 1\n", b"\r50%|##"])
+def test_a_line_across_two_blocks_is_found_in_constant_memory(filler):
+    count = (24 << 20) // len(filler) - 1
+    data = gzip.compress(filler * count + b"CUDA error: invalid device ordinal\n", 1)
+    tracemalloc.start()
+    (found,) = read(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.line == 1 + count * filler.count(b"\n") and peak < 20 << 20
+
+
+def test_the_sieve_misses_no_needle_at_any_offset():
+    sieve = Sieve(NEEDLES)
+    assert all(needle in sieve(b"#" * offset + needle) for needle in NEEDLES for offset in range(8))
+    assert len(sieve(b"step 1 loss 2.0\n" * 100)) < 10
+
+
+def test_the_command_reads_files_and_standard_input(tmp_path):
+    (tmp_path / "job.log").write_text(LOG.replace("error 12", "error 12 \x1b]0;title\x07"))
+    text = explain(tmp_path / "job.log").stdout.decode()
+    assert "line 3, rank 3" in text and text.index("NCCL_IB_DISABLE=1") < text.index("ChildFailedError")
+    assert "\x1b" not in text and "\x07" not in text
+    answer = json.loads(explain("--json", "-", stdin=gzip.compress(LOG.encode())).stdout)
+    assert [found["cause"] for found in answer["findings"]] == ["rdma-unreachable"]
+
+
+def test_symptoms_alone_are_not_a_cause():
+    answer = json.loads(explain("-", "--json", stdin="\n".join(SYMPTOMS).encode()).stdout)
+    assert answer["findings"] == [] and len(answer["unexplained"]) == len(SYMPTOMS)
+
+
+def test_a_missing_file_is_bad_input(tmp_path):
+    done = explain(tmp_path / "none.log")
+    assert done.returncode == 2 and b"none.log" in done.stderr and b"Traceback" not in done.stderr
+
+
+def test_a_real_gloo_failure_between_hosts_is_explained(network):
+    script = "import torch.distributed as dist; dist.init_process_group('gloo')"
+    variables = {"WORLD_SIZE": 2, "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500}
+    ranks = [
+        host.start(sys.executable, "-c", script, env={**variables, "RANK": n})
+        for n, host in enumerate(network(2))
+    ]
+    failed = wait_until(lambda: [process for process in ranks if process.status], "a rank to fail")
+    assert causes(failed[0].output) == ["loopback-advertised"], failed[0].output
