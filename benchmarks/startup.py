@@ -91,9 +91,7 @@ def main():
     options = parser.parse_args()
     pairs = [(start_up("bare"), start_up("skerry")) for _ in range(options.repeats)]
     bare, ours = map(statistics.median, zip(*pairs, strict=True))
-    print(
-        f"{RANKS} ranks: bare {bare:.3f} s, skerry.init() {ours:.3f} s, added {ours - bare:.3f} s (target: 1 s)"
-    )
+    print(f"{RANKS} ranks: bare {bare:.3f} s, init() {ours:.3f} s, added {ours - bare:.3f} s (target: 1 s)")
 
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * max(options.callers) + 256), hard))
