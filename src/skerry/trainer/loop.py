@@ -28,7 +28,8 @@ def train(job: Job, world: skerry.World, output: Output, batches: Batches, start
         every=config.every,
         state=optimizers,
         method=config.method,
-        timeouts=config.timeouts,
+        # Left at the defaults, SKERRY_START_TIMEOUT still applies.
+        timeouts=None if config.timeouts == skerry.Timeouts() else config.timeouts,
         checkpoints=output.checkpoints,
     )
     size, tokens = sum(weight.numel() for weight in parameters), batches.sequences * job.context
@@ -50,7 +51,7 @@ def train(job: Job, world: skerry.World, output: Output, batches: Batches, start
                 group["lr"] = lr
             optimizer.step()
             optimizer.zero_grad()
-        diloco.step(tokens=tokens)
+        diloco.step(tokens=tokens // world.size)
 
         last = diloco.steps >= config.steps
         if last or _crossed(config.log_every, step, diloco.steps):

@@ -46,7 +46,7 @@ def save(module: Any, weights: dict[str, Tensor], folder: Path) -> None:
     try:
         staging.mkdir(exist_ok=True)
         if isinstance(module, Transformer):
-            save_file(weights, staging / WEIGHTS, metadata={"format": "pt", "skerry_version": "1"})
+            save_file(weights, staging / WEIGHTS, metadata={"format": "pt"})
         else:
             module.save_pretrained(staging, state_dict=dict(weights), max_shard_size="10000GB")
         for file in staging.iterdir():
