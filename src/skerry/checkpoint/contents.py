@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,22 +22,34 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
+class Source(Protocol):
+    """Saved tensors: a checkpoint's, or those that another island lends to a joiner."""
+
+    def describe(self, key: str, /) -> Tensor: ...
+
+    def fill(self, key: str, target: Tensor, /) -> Tensor: ...
+
+
 def capture(model: nn.Module, state: Mapping[str, Any], rank: int) -> Part:
     """This rank's part. It refers to the live tensors until it is detached."""
     model, part = _unwrap(model), Part(rank)
     entries = {_plain(name): value for name, value in model.state_dict(keep_vars=True).items()}
     part.trees["model"] = tree.encode(entries, "model", part.store_common)
-    part.trees["state"] = {}
-    for name, thing in state.items():
-        if isinstance(thing, Optimizer):
-            kind, value, store = _kind(thing), _by_name(thing, model), part.store_common
-        else:
-            # A loader's or a generator's state may differ between ranks. A module's is large and does not.
-            store = part.store_common if isinstance(thing, nn.Module) else part.store_own
-            kind, value = _kind(thing), thing.state_dict()
-        part.trees["state"][name] = {"kind": kind, "value": tree.encode(value, f"state/{name}", store)}
+    part.trees["state"] = encode_state(model, state, part.store_common, part.store_own)
     part.trees["random"] = tree.encode(_random_state(), "random", part.store_own)
     return part
+
+
+def encode_state(
+    model: nn.Module, state: Mapping[str, Any], store_common: tree.Store, store_own: tree.Store
+) -> dict[str, Any]:
+    model, trees = _unwrap(model), {}
+    for name, thing in state.items():
+        value = _by_name(thing, model) if isinstance(thing, Optimizer) else thing.state_dict()
+        # A loader's or a generator's state may differ between ranks. These are large, and do not.
+        store = store_common if isinstance(thing, Optimizer | nn.Module) else store_own
+        trees[name] = {"kind": _kind(thing), "value": tree.encode(value, f"state/{name}", store)}
+    return trees
 
 
 def expected_sizes(part: Part, state: Mapping[str, Any]) -> list[int]:
@@ -66,7 +78,25 @@ def load(reader: Reader, model: nn.Module, state: Mapping[str, Any], rank: int) 
     live = {_plain(name): value for name, value in entries.items()}
     described = tree.decode(reader.trees[0]["model"], None, lambda key, _: reader.describe(key))
     _check_model(described, live)
-    saved = reader.trees[rank % len(reader.trees)]["state"]
+    load_state(reader, reader.trees[rank % len(reader.trees)]["state"], model, state, described)
+
+    def in_place(key: str, target: Any) -> Tensor:
+        return reader.fill(key, target) if isinstance(target, Tensor) else _fetcher(reader, {})(key, None)
+
+    loaded = tree.decode(reader.trees[0]["model"], live, in_place)
+    entries.update({name: loaded[_plain(name)] for name in entries})
+    model.load_state_dict(entries)  # For extra state, and for modules whose state_dict() gives copies.
+
+
+def load_state(
+    reader: Source,
+    saved: Mapping[str, Any],
+    model: nn.Module,
+    state: Mapping[str, Any],
+    described: Mapping[str, Any] | None = None,
+) -> None:
+    """Undoes `encode_state`. `described` is the model that was saved with it, if that is known."""
+    model = _unwrap(model)
     for name, thing in state.items():
         if name in saved and saved[name]["kind"] != _kind(thing):
             raise SetupError(f"Its state[{name!r}] is of kind {saved[name]['kind']}, not {_kind(thing)}.")
@@ -74,20 +104,13 @@ def load(reader: Reader, model: nn.Module, state: Mapping[str, Any], rank: int) 
     fetch = _fetcher(reader, {p.shape: p for p in model.parameters() if isinstance(p, DTensor)})
     for name, thing in state.items():
         if name not in saved:
-            log.warning("The checkpoint holds no state[%r], so that starts afresh.", name)
+            log.warning("There is no saved state[%r], so that starts afresh.", name)
         elif isinstance(thing, Optimizer):
-            _load_optimizer(thing, model, reader, saved[name]["value"], described)
+            _load_optimizer(thing, model, reader, saved[name]["value"], described or {})
         else:
             value = tree.decode(saved[name]["value"], thing.state_dict(), fetch)
             if not isinstance(thing, torch.GradScaler) or value:  # A disabled scaler saves nothing.
                 thing.load_state_dict(value)
-
-    def in_place(key: str, target: Any) -> Tensor:
-        return reader.fill(key, target) if isinstance(target, Tensor) else fetch(key, None)
-
-    loaded = tree.decode(reader.trees[0]["model"], live, in_place)
-    entries.update({name: loaded[_plain(name)] for name in entries})
-    model.load_state_dict(entries)  # For extra state, and for modules whose state_dict() gives copies.
 
 
 def load_random(reader: Reader, rank: int) -> None:
@@ -153,7 +176,7 @@ def _check_model(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
         raise SetupError(f"It is from a different model: {differences[0]}{more}.")
 
 
-def _fetcher(reader: Reader, sharded: Mapping[torch.Size, Tensor]) -> tree.Fetch:
+def _fetcher(reader: Source, sharded: Mapping[torch.Size, Tensor]) -> tree.Fetch:
     """Reads into new tensors, laid out like the live one or else like a sharded parameter of that shape."""
 
     def fetch(key: str, live: Any) -> Tensor:
@@ -184,7 +207,7 @@ def _by_name(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
 
 
 def _load_optimizer(
-    optimizer: Optimizer, model: nn.Module, reader: Reader, node: Any, described: Mapping[str, Any]
+    optimizer: Optimizer, model: nn.Module, reader: Source, node: Any, described: Mapping[str, Any]
 ) -> None:
     names = _names(optimizer, model)
     parameters = dict(zip(names, _parameters(optimizer), strict=True))
