@@ -1,0 +1,203 @@
+"""Drives DiLoCo from Trainer's events."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+import skerry
+from skerry import sampler
+from skerry.errors import SetupError
+from skerry.hf import batches
+from skerry.log import log
+
+if TYPE_CHECKING:
+    from skerry import Checkpoints, DiLoCo, Method, Timeouts, World
+
+OUTER_STATE = "diloco.pt"
+
+
+@dataclass
+class _Training:
+    """One call of `Trainer.train()`."""
+
+    diloco: "DiLoCo"
+    logged: int
+    """The step of the last logged loss."""
+    jumped: int = 0
+    """Steps since then that the clock passed over."""
+    finished: bool = False
+
+
+class DiLoCoCallback(TrainerCallback):
+    """Makes a Trainer one island of a run. `world` is from `skerry.init()`; the rest is as for DiLoCo."""
+
+    def __init__(
+        self,
+        world: "World",
+        *,
+        every: int | None = None,
+        method: "Method | None" = None,
+        timeouts: "Timeouts | None" = None,
+        checkpoints: "Checkpoints | None" = None,
+    ) -> None:
+        self._world = world
+        self._settings: dict[str, Any] = {
+            "every": every,
+            "method": method,
+            "timeouts": timeouts,
+            "checkpoints": checkpoints,
+        }
+        self._training: _Training | None = None
+
+    @property
+    def diloco(self) -> "DiLoCo | None":
+        """None until training begins."""
+        return self._training.diloco if self._training else None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._check(args, state)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        alone = self._world._islands == 1 and self._world.island == 0
+        if not alone and not batches.separate(kwargs["train_dataloader"], self._world, seed):
+            self._warn(
+                "Trainer's loader has no random order that Skerry can change, so islands with the same "
+                "dataset train on the same batches. Give each its own data, or shuffle by world.island."
+            )
+        if not alone and args.load_best_model_at_end:
+            self._warn("With load_best_model_at_end, each island ends on its own best weights, which differ.")
+        shared = {"optimizer": kwargs["optimizer"], "scheduler": kwargs["lr_scheduler"]}
+        diloco = skerry.DiLoCo(kwargs["model"], state=shared, **self._settings)
+        if state.global_step:
+            self._resume(diloco, args, state)
+            _align(kwargs["lr_scheduler"], diloco.steps)
+        self._training = _Training(diloco, state.global_step, diloco.steps - state.global_step)
+        state.global_step = diloco.steps
+        if diloco.steps >= state.max_steps:
+            self._finish()
+            control.should_training_stop = True
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # Trainer takes one step before it looks at should_training_stop. Without gradients it is idle.
+        if self._training and self._training.finished:
+            kwargs["model"].zero_grad(set_to_none=True)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Trainer calls this once for each optimizer step, however many batches it accumulated."""
+        assert self._training
+        diloco, before = self._training.diloco, state.global_step
+        if not self._training.finished:
+            # Trainer does not count tokens by default. Examples weigh unequal islands just as well.
+            diloco.step(tokens=args.train_batch_size * args.gradient_accumulation_steps)
+            if diloco.steps >= state.max_steps or control.should_training_stop:
+                # Now, so that Trainer's last evaluation and last save see the run's final weights.
+                self._finish()
+                control.should_training_stop = True
+        state.global_step = diloco.steps
+        if diloco.steps > before:
+            self._training.jumped += diloco.steps - before
+            _catch_up(before, args, state, control)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if control.should_training_stop:
+            self._finish()
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        training, logs = self._training, kwargs["logs"]
+        if training and "loss" in logs:
+            # Trainer divides the summed loss by steps on the clock, not by the steps that it took.
+            span = state.global_step - training.logged
+            if 0 < training.jumped < span:
+                logs["loss"] = state.log_history[-1]["loss"] = logs["loss"] * span / (span - training.jumped)
+            training.logged, training.jumped = state.global_step, 0
+        if "train_runtime" in logs:
+            self._finish()  # The last event before Trainer loads its best model, however training stopped.
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        assert self._training
+        outer = {"diloco": self._training.diloco.state_dict(), "positions": sampler.positions()}
+        path = _outer_path(args, state)
+        if args.should_save and path.parent.is_dir():
+            torch.save(outer, path.with_suffix(".partial"))
+            path.with_suffix(".partial").replace(path)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._finish()
+
+    def _check(self, args: TrainingArguments, state: TrainerState) -> None:
+        if args.world_size != self._world.size:
+            raise SetupError(
+                f"Trainer counts {args.world_size} ranks, but this island has {self._world.size}. Call "
+                "skerry.init() before making TrainingArguments, and on CPUs pass use_cpu=True there."
+            )
+        if args.deepspeed:
+            raise SetupError("DiLoCoCallback cannot reach weights that DeepSpeed holds. Use DDP or FSDP2.")
+        if state.global_step and self._settings["checkpoints"]:
+            raise SetupError(
+                "DiLoCoCallback(checkpoints=...) resumes by itself. Leave out resume_from_checkpoint."
+            )
+
+    def _resume(self, diloco: "DiLoCo", args: TrainingArguments, state: TrainerState) -> None:
+        path = _outer_path(args, state)
+        if path.exists():
+            outer = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        else:
+            self._warn(f"{path} is missing, so the outer momentum starts afresh.")
+            outer = {"diloco": {"steps": state.global_step}, "positions": []}
+        # A run that went on without this island has newer weights, and may know a later position.
+        if state.global_step > diloco.steps:
+            diloco.load_state_dict(outer["diloco"])
+        if outer["positions"] > sampler.positions():
+            sampler.seek(outer["positions"])
+
+    def _finish(self) -> None:
+        if self._training and not self._training.finished:
+            self._training.finished = True
+            self._training.diloco.finish()
+
+    def _warn(self, message: str) -> None:
+        if self._world.rank == 0:
+            log.warning("%s", message)
+
+
+def _outer_path(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir or "", f"checkpoint-{state.global_step}", OUTER_STATE)
+
+
+def _align(scheduler: object, steps: int) -> None:
+    """Trainer and DiLoCo may each have moved the schedule on, or neither all the way."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR) and scheduler.last_epoch != steps:
+        scheduler.last_epoch = steps - 1
+        with warnings.catch_warnings(action="ignore"):  # About a step without the optimizer's.
+            scheduler.step()
+
+
+def _catch_up(before: int, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+    """Asks for the logging, evaluation and saving that fell due on the steps that the clock jumped."""
+
+    def due(strategy: object, every: int) -> bool:
+        crossed = every > 0 and state.global_step // every > before // every
+        return strategy == "steps" and (crossed or state.global_step >= state.max_steps)
+
+    control.should_log |= due(args.logging_strategy, state.logging_steps)
+    control.should_evaluate |= (
+        due(args.eval_strategy, state.eval_steps) and state.global_step >= args.eval_delay
+    )
+    control.should_save |= due(args.save_strategy, state.save_steps)

@@ -1,0 +1,84 @@
+"""Trainers for test_callback.py, run as one island: SCENARIO FOLDER. Prints what it saw as JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import skerry
+from skerry.hf import DiLoCoCallback
+
+scenario, folder = sys.argv[1], Path(sys.argv[2])
+world = skerry.init()
+
+
+class Model(torch.nn.Linear):
+    """Its loss is always 3, which shows whether Trainer logs it right, but it has gradients."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.seen = []
+
+    def forward(self, index, labels):
+        self.seen += index.tolist() * self.training
+        error = (super().forward(labels) - labels).square().mean()
+        return {"loss": error - error.detach() + 3}
+
+
+class Watch(TrainerCallback):
+    """Notes the weights at the last evaluation, and stops at a step from there, as early stopping does."""
+
+    def __init__(self, stop):
+        self.stop, self.evaluated = stop, None
+
+    def on_evaluate(self, args, state, control, model, **_):
+        self.evaluated = model.weight.tolist()
+        control.should_training_stop |= state.global_step >= self.stop
+
+
+def train(name, steps, resume=None, checkpoints=None, stop=10**9, **arguments):
+    torch.manual_seed(0)
+    data = [{"index": index, "labels": torch.randn(4)} for index in range(2000)]
+    callback, watch = DiLoCoCallback(world, every=4, checkpoints=checkpoints), Watch(stop)
+    defaults = {"logging_steps": 5, "save_steps": 10, "eval_steps": 10, "eval_strategy": "steps"}
+    arguments = TrainingArguments(
+        folder / name / str(world.island),
+        use_cpu=True,
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=3,
+        learning_rate=0.01,
+        disable_tqdm=True,
+        **defaults | arguments,
+    )
+    trainer = Trainer(
+        Model(), arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[callback, watch]
+    )
+    trainer.train(resume)
+    return {
+        "clocks": [trainer.state.global_step, callback.diloco.steps, trainer.lr_scheduler.last_epoch],
+        "data": trainer.model.seen,
+        "weights": trainer.model.weight.tolist(),
+        "evaluated": watch.evaluated,
+        "losses": {log["step"]: log["loss"] for log in trainer.state.log_history if "loss" in log},
+    }
+
+
+seen = {}
+if scenario == "alone":
+    seen["unbroken"] = train("unbroken", 20)
+    train("broken", 20, stop=10)
+    seen["resumed"] = train("broken", 20, resume=True)
+    seen["best"] = train("best", 20, load_best_model_at_end=True)
+    seen["at 10"] = train("at 10", 20, stop=10)
+    saves = skerry.Checkpoints(folder / "skerry")
+    train("skerry", 13, checkpoints=saves)
+    seen["jumped"] = train("skerry", 22, checkpoints=saves)
+    seen["over"] = train("skerry", 22, checkpoints=saves)
+elif scenario == "first":
+    seen = train("run", 22)
+elif scenario == "again":
+    seen = train("run", 40, resume=True)
+print("seen", json.dumps(seen))
