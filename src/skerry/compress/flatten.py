@@ -10,32 +10,39 @@ BAND = 384
 _CHUNK = 8192
 
 
-def flatten_(update: Tensor) -> None:
-    """Flattens a contiguous tensor in place, as a matrix of its first dimension by the rest.
+def flatten_(update: Tensor, scale: float = 1.0, keep: float = 0.0) -> None:
+    """Replaces a contiguous tensor with `scale * flattened + keep * update`.
 
-    The norm stays the same, and so do rows and columns of zeros. Vectors are left alone.
+    It is flattened as a matrix of its first dimension by the rest. That keeps the norm, rows and columns of
+    zeros, and all of a vector.
     """
-    if update.dim() < 2 or not update.numel():
+    if update.dim() < 2 or not update.numel() or not scale:
+        update.mul_(scale + keep)
         return
     matrix = update.view(len(update), -1)
     wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    if len(wide) > 1:
-        for band in wide.tensor_split(-(-len(wide) // BAND)):
-            _flatten_band(band)
+    for band in wide.tensor_split(-(-len(wide) // BAND)):
+        spectrum = _spectrum(band)
+        if spectrum is None:
+            band.mul_(scale + keep)
+            continue
+        energies, directions = spectrum
+        mixer = (directions * (scale * _gains(energies) + keep)) @ directions.T
+        for part in band.split(_CHUNK, dim=1):
+            part.copy_(mixer @ part)
 
 
-def _flatten_band(band: Tensor) -> None:
+def _spectrum(band: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The squared singular values as rising shares of their sum, and the left singular vectors."""
     gram = band @ band.T
     total = gram.trace()
     if not 1e-30 < total < 1e30:  # Zero, not finite, or beyond what fp32 can square.
-        return
+        return None
     try:
         energies, directions = torch.linalg.eigh(gram / total)
     except torch.linalg.LinAlgError:  # LAPACK can fail to converge. The update is sound as it is.
-        return
-    mixer = (directions * _gains(energies.clamp(min=1e-12))) @ directions.T
-    for part in band.split(_CHUNK, dim=1):
-        part.copy_(mixer @ part)
+        return None
+    return energies.clamp(min=1e-12), directions
 
 
 def _gains(energies: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from skerry.errors import SetupError
 
-DEFAULT_EVERY = 100
+DEFAULT_EVERY = 112
 UNCOMPRESSED = 32
 
 
@@ -14,10 +14,10 @@ class Method:
     """How islands compress and merge their updates. All islands of a run must use equal ones."""
 
     bits: float = 3.0
-    """About how many bits a value takes on the wire: from 1.5 to 8, or 32 for no compression."""
+    """About how many bits a value of an update takes on the wire: from 1.5 to 8, or 32 for no compression."""
     flatten: bool = True
-    """Even out the singular values of each matrix of the mean update."""
-    lr: float = 1.0
+    """Use the flattened outer rule. If false, plain Nesterov momentum."""
+    lr: float = 1.2
     """The outer learning rate."""
     momentum: float = 0.6
     """The outer Nesterov momentum."""

@@ -1,4 +1,9 @@
-"""The outer rule: from the islands' mean update to the step that the shared weights take."""
+"""The outer rule: from the islands' mean update to the step that the shared weights take.
+
+Classic DiLoCo applies Nesterov momentum to the mean. The flattened rule, the default, takes a much bolder
+step, which is what lets long rounds match DDP, and falls back on the plain mean where that is unsafe.
+docs/performance.md has the measurements behind the constants.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,6 +14,13 @@ from torch import Tensor
 from skerry.compress import codec
 from skerry.compress.flatten import flatten_
 from skerry.compress.method import UNCOMPRESSED, Method
+
+_FEEDBACK = 0.5
+"""The share of a step's rounding error that the next one undoes. Training repairs the rest by itself."""
+_DOUBT, _OVERSHOOT = -0.2, -0.45
+"""Cosines of the mean with the momentum. Between them, the bold step fades to the plain mean."""
+_LONG_ROUND = 30
+"""Shorter rounds are bold only in part: they overshoot before the inner optimizer's momentum can show it."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ def state_dtype(method: Method) -> torch.dtype:
 
 
 def closing(method: Method) -> Method:
-    """The method to encode with in the rounds of `finish()`: finer, as no training follows to repair errors."""
+    """The method to encode with in `finish()`: a finer one, since no training follows to repair errors."""
     return replace(method, bits=max(method.bits, 5))
 
 
@@ -50,44 +62,19 @@ def propose(
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
     step = mean.contiguous()
-    momentum = momentum.view(step.shape)
-    if turn.alone or (turn.last and method.flatten):
-        pass
-    elif method.flatten:
-        _flattened_step(step, momentum.float(), method, turn, typical_norm)
-    else:
-        step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
+    if not _is_plain_mean(method, turn):
+        momentum = momentum.view(step.shape)
+        if method.flatten:
+            _flattened_step_(step, momentum, method, turn, typical_norm)
+        else:
+            step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
     if method.bits == UNCOMPRESSED:
         return codec.encode(step, None, method), None
-    if residual is not None and not turn.last and FEEDBACK:
-        step.add_(residual.view(step.shape), alpha=FEEDBACK)
-    data = codec.encode(step, None, replace(method, bits=_step_bits(method, turn)))
+    if residual is not None and not _is_plain_mean(method, turn):
+        step.add_(residual.view(step.shape), alpha=_FEEDBACK)
+    data = codec.encode(step, None, _for_steps(method, turn))
     codec.add_into(step, data, -1.0)
     return data, step.to(state_dtype(method))
-
-
-FEEDBACK = 0.0
-C0, C1, FIRST, RAMP, MCAP = 0.2, 0.45, 0.0, 30, 1.0
-
-
-def _flattened_step(step: Tensor, momentum: Tensor, method: Method, turn: Turn, typical_norm: float | None) -> None:
-    length, drift = float(torch.linalg.vector_norm(step)), float(torch.linalg.vector_norm(momentum))
-    if not length > 0:
-        return
-    if drift > 0:
-        cosine = float(step.flatten() @ momentum.flatten()) / (length * drift)
-        trust = min(max((C1 + cosine) / (C1 - C0), 0.0), 1.0)
-    else:
-        trust = FIRST
-    trust *= min(turn.every / RAMP, 1.0)
-    if not trust:
-        return
-    gain = _restoring_gain(step, typical_norm, turn.islands)
-    plain = step * (1 - trust)
-    flatten_(step)
-    step.mul_(trust * gain * method.lr * (1 + method.momentum)).add_(plain)
-    if drift:
-        step.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, MCAP * length / drift))
 
 
 def commit(shared: Tensor, momentum: Tensor, step: bytes, method: Method, turn: Turn) -> None:
@@ -110,22 +97,41 @@ def _is_plain_mean(method: Method, turn: Turn) -> bool:
     return turn.alone or (turn.last and method.flatten)
 
 
-def _restoring_gain(mean: Tensor, typical_norm: float | None, islands: int) -> float:
-    """The factor that makes the mean as long as one island's update.
+def _flattened_step_(
+    mean: Tensor, momentum: Tensor, method: Method, turn: Turn, typical_norm: float | None
+) -> None:
+    """Turns the mean into the step, in place."""
+    length, drift, cosine = _compare(mean, momentum)
+    if not (length > 0 and drift > 0):  # Nothing to go by, as in the first round.
+        return
+    # An update that points against the momentum is the islands undoing the last step.
+    trust = _clamp((cosine - _OVERSHOOT) / (_DOUBT - _OVERSHOOT), 0, 1) * min(turn.every / _LONG_ROUND, 1)
+    # Averaging cancels noise, so more islands can afford a longer step: as long as one island's update.
+    # Islands that agree gain nothing, and independent noise gains the root of their number.
+    gain = _clamp((typical_norm or length) / length, 1, math.sqrt(turn.islands))
+    flatten_(mean, trust * gain * method.lr * (1 + method.momentum), keep=1 - trust)
+    # Once the updates have died down, old momentum must not carry the weights on.
+    mean.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, length / drift))
 
-    Averaging cancels noise, so more islands can afford a longer step. Islands that agree have no noise to
-    cancel, and get no gain. Independent noise would give the square root of their number, which is the limit.
-    """
-    norm = float(torch.linalg.vector_norm(mean))
-    if not typical_norm or not norm > 0:
-        return 1.0
-    return min(max(typical_norm / norm, 1.0), math.sqrt(islands))
+
+def _compare(first: Tensor, second: Tensor) -> tuple[float, float, float]:
+    """The two norms, and the cosine. Works in parts, to spare an fp32 copy of a large tensor."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    for a, b in zip(first.view(-1).split(2**18), second.view(-1).split(2**18), strict=True):
+        b = b.float()
+        sums += torch.stack([a @ a, b @ b, a @ b])
+    norms = sums[:2].sqrt()
+    return float(norms[0]), float(norms[1]), float((sums[2] / norms.prod()).nan_to_num(0))
 
 
-def _step_bits(method: Method, turn: Turn) -> float:
+def _clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
+
+
+def _for_steps(method: Method, turn: Turn) -> Method:
     if turn.alone:
-        return 8
+        return replace(method, bits=8)
     if turn.last:
-        return closing(method).bits
+        return closing(method)
     # Flattening amplifies the errors in updates but not those in steps, so steps can be coarser.
-    return max(method.bits - 1, 1.5) if method.flatten else method.bits
+    return replace(method, bits=max(method.bits - 1, 1.5)) if method.flatten else method
