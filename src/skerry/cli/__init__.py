@@ -45,6 +45,8 @@ def main() -> NoReturn:
     arguments = sys.argv[1:]
     try:
         log.configure()
+        if arguments[:1] == ["run"]:
+            arguments = import_module("skerry.cli.run").prepare(arguments)
         status = _app(arguments)(arguments, exit_on_error=False)
     except CycloptsError:
         status = 2  # cyclopts has printed the message.

@@ -1,7 +1,7 @@
 """What the coordinator proposes next, and whom it waits for."""
 
 from skerry.cluster.islands import MAX_ISLANDS
-from skerry.protocol.messages import Call, Offer, Report, Unusable
+from skerry.protocol.messages import Call, Offer, Repair, Report, Unusable
 from skerry.protocol.screening import screen
 from skerry.protocol.state import Change, Entry, Id, Island, Round, State, Work
 from skerry.protocol.timeouts import BEAT
@@ -15,6 +15,7 @@ RETURN_GRACE = 3.0
 """The run does not close this soon after losing an island, in case only its connection broke."""
 
 _NO_REPORT = Report(0)
+_STOPPED = "it was told to stop, and handed in its work"
 
 
 class Agenda:
@@ -48,7 +49,7 @@ class Agenda:
 
     def _change(self, state: State) -> Change:
         view, me = self._view, self._view.me.id
-        drop, repair = self._departures(state)
+        drop = self._departures(state)
         staying = {id: member.island for id, member in state.members.items() if id not in drop}
         admit = self._arrivals(state, staying)
         everyone = staying | {island.id: island for island in admit}
@@ -60,27 +61,29 @@ class Agenda:
                 cut_off.update(missing, [id])
         central = [id for id in everyone if id not in cut_off and self._report(id).stage != "left"]
         reachable = [id for id in central if known.get(id) or id in addresses]
-        chair = me
-        if me == state.coordinator and self._report(me).stage == "left" and not admit:
-            chair = next(iter(reachable or central), me)
-        if chair != me:
-            drop[me] = "it was told to stop, and handed in its work"
+        chair, leaving = me, self._report(me).stage == "left"
+        # A coordinator that nobody can connect to passes the role on too, or joiners could not find it.
+        if me == state.coordinator and not admit and (leaving or not (known[me] or me in addresses)):
+            chair = next(iter(reachable or (central if leaving else ())), me)
+        if chair != me and leaving:
+            drop[me] = _STOPPED
         trainers = [id for id, island in everyone.items() if island.trains]
         owners = tuple(id for id in everyone if id == chair or id in reachable)
-        settled = me == state.coordinator and not (drop or admit or addresses) and owners == state.owners
+        settled = (
+            me == chair == state.coordinator and not (drop or admit or addresses) and owners == state.owners
+        )
         return Change(
             chair,
             owners,
             tuple(admit),
             tuple(drop.items()),
-            tuple(repair),
             tuple(addresses.items()),
             start=not state.started and len(trainers) >= state.size,
             close=settled and self._all_done(state),
         )
 
-    def _departures(self, state: State) -> tuple[dict[Id, str], list[Id]]:
-        view, drop, repair = self._view, {}, []
+    def _departures(self, state: State) -> dict[Id, str]:
+        view, drop = self._view, {}
         for id in state.members:
             if id == view.me.id:
                 continue
@@ -89,19 +92,27 @@ class Agenda:
                 continue
             report = self._report(id)
             if report.stage == "left":
-                drop[id] = "it was told to stop, and handed in its work"
+                drop[id] = _STOPPED
+            elif self._damaged(id) or (report.learning and "repair" in view.peers[id].told):
+                drop[id] = "its shared weights had the wrong hash, and are being repaired"
             elif report.learning:
                 drop[id] = "it fell too far behind, and is fetching the shared weights"
-            elif report.digest and view.digests.get(report.digest[0], report.digest[1]) != report.digest[1]:
-                drop[id] = "its shared weights had the wrong hash, and are being repaired"
-                repair.append(id)
-        return drop, repair
+        return drop
+
+    def _damaged(self, id: Id) -> bool:
+        """Whether its hash differs from the coordinator's. If so, it is told."""
+        view, digest = self._view, self._report(id).digest
+        if digest is None or view.digests.get(digest[0], digest[1]) == digest[1]:
+            return False
+        if view.peers[id].news("repair", self._report(id).serial):
+            view.send(id, Repair(digest[0]))
+        return True
 
     def _arrivals(self, state: State, staying: dict[Id, Island]) -> list[Island]:
         view = self._view
         admit = [] if view.me.id in state.members else [view.me]
         for id, peer in view.peers.items():
-            if id in state.members or peer is view.own or not self._report(id).knocking:
+            if id in state.members or peer is view.own or not self._report(id).knocking or self._damaged(id):
                 continue
             seated = [*staying.values(), *admit]
             if len(seated) < MAX_ISLANDS and not any(peer.island.same_seat(other) for other in seated):
@@ -132,7 +143,9 @@ class Agenda:
         view, number = self._view, state.round + 1
         reports = {id: self._report(id) for id in state.trainers}
         offers = {id: r.offer for id, r in reports.items() if r.offer and r.offer.round == number}
-        active = [id for id, r in reports.items() if r.stage in ("training", "leaving") and not self._idle(id)]
+        active = [
+            id for id, r in reports.items() if r.stage in ("training", "leaving") and not self._idle(id)
+        ]
         # An island that has stopped training hands its work to the others' rounds, rather than hurry them.
         if not offers or (active and not any(id in offers for id in active)):
             if any(report.stage != "training" for report in reports.values()) and active:
@@ -165,7 +178,9 @@ class Agenda:
         faults = {id: why for id in offers if (why := self._fault(state, id))}
         updates = {id: o for id, o in offers.items() if o.weight and not o.restore and id not in faults}
         bad, norm = screen(updates, state.norms[state.next_fragment])
-        work = tuple(Work(id, offer.weight, offer.positions) for id, offer in updates.items() if id not in bad)
+        work = tuple(
+            Work(id, offer.weight, offer.positions) for id, offer in updates.items() if id not in bad
+        )
         clock = max([state.clock] + [offer.clock for offer in offers.values() if not offer.restore])
         return Round(clock, work, norm, tuple((faults | bad).items()), last)
 

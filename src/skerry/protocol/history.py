@@ -44,8 +44,6 @@ class History:
         limit = view.rules.history_bytes * (JOINER_FACTOR if view.now - self._joiner_at < 60 else 1)
         while self._bytes > limit and len(self._kept) > 1:
             self._bytes -= _size(self._kept.popleft()[1])
-        if entry.change and view.me.id in entry.change.repair:
-            self.learning = True
 
     def adopt(self, state: State) -> None:
         self._view.state = state

@@ -144,6 +144,12 @@ class Refuse(_Message, frozen=True, tag=15):
     reason: Text
 
 
+class Repair(_Message, frozen=True, tag=16):
+    """The receiver's hash after that entry was not the coordinator's: it must fetch the weights again."""
+
+    index: Count
+
+
 Message = (
     Beat
     | Report
@@ -160,4 +166,5 @@ Message = (
     | Fetch
     | Fetched
     | Refuse
+    | Repair
 )

@@ -117,8 +117,6 @@ class Node:
             case m.Prepare() | m.Propose():
                 if peer.request is None or peer.request.ballot[2] < message.ballot[2]:
                     peer.request = message
-                if peer is not view.own:
-                    peer.index = max(peer.index, message.index - 2)
             case m.Promise() | m.Accept() | m.Outbid():
                 self._proposer.vote(peer, message)
             case m.Commit():
@@ -129,6 +127,9 @@ class Node:
             case m.Fetched():
                 self._history.fetched(peer, message)
                 self._settle()
+            case m.Repair():
+                if message.index in view.digests:
+                    self._history.learning = True
             case m.Refuse():
                 view.actions.append(Refused(message.reason))
 
@@ -155,7 +156,11 @@ class Node:
             return f"the shared weights from {donor.island.name if donor else 'an island that has them'}"
         if state is None or not state.started:
             size = state.size if state else view.rules.founds
-            here = [state.name(id) for id in state.trainers] if state else [i.name for i in arrivals.trainers(view)]
+            here = (
+                [state.name(id) for id in state.trainers]
+                if state
+                else [i.name for i in arrivals.trainers(view)]
+            )
             if size is None or (state is None and any(peer.dialled for peer in view.peers.values())):
                 return "the other islands to arrive"
             return f"{size} islands (GLOBAL_WORLD_SIZE); here so far: {', '.join(here) or 'none'}"
@@ -177,7 +182,9 @@ class Node:
             return self._agenda.waiting
         if self.stage in ("finishing", "finished"):
             return "the other islands to call finish()"
-        return f"the coordinator, {chair}, to commit round {state.round + 1}" if self._exchange.offer else None
+        return (
+            f"the coordinator, {chair}, to commit round {state.round + 1}" if self._exchange.offer else None
+        )
 
     def _advance(self) -> None:
         view, proposer = self.view, self._proposer

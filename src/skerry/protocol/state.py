@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from skerry.protocol.status import Event
 
 MAX_EVENTS = 200
+MAX_DEPARTED = 1024
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Text = Annotated[str, Meta(max_length=2000)]
@@ -73,8 +74,6 @@ class Change(Struct, frozen=True, array_like=True):
     owners: tuple[Id, ...]
     admit: tuple[Island, ...] = ()
     drop: tuple[tuple[Id, Text], ...] = ()
-    repair: tuple[Id, ...] = ()
-    """Dropped members that must fetch the shared weights again before they return."""
     addresses: tuple[tuple[Id, Text], ...] = ()
     start: bool = False
     close: bool = False
@@ -110,6 +109,8 @@ class State(Struct, frozen=True):
     closed: bool = False
     positions: dict[Count, tuple[Count, ...]] = {}
     """How far each island index has read its data, for its next incarnation."""
+    departed: tuple[tuple[Id, Count], ...] = ()
+    """Each dropped member's last round, from which it can tell on its return whether its offer got in."""
     events: tuple[Event, ...] = ()
 
     @property
@@ -122,6 +123,9 @@ class State(Struct, frozen=True):
 
     def name(self, id: Id) -> str:
         return self.members[id].island.name if id in self.members else f"#{id:x}"
+
+    def last_round(self, id: Id) -> int:
+        return self.members[id].last_round if id in self.members else dict(self.departed).get(id, 0)
 
     def mergers(self, entry: Entry) -> tuple[Id, ...]:
         """The owners that must each publish a part for the entry that follows this state."""
@@ -194,11 +198,13 @@ def _after_round(state: State, round: Round, events: list[Event]) -> State:
 
 def _after_change(state: State, change: Change, index: int, events: list[Event]) -> State:
     members, when = dict(state.members), (state.clock, state.round)
+    departed = dict(state.departed)
     for id, why in change.drop:
+        departed[id] = state.last_round(id)
         members.pop(id, None)
         events.append(Event(*when, state.name(id), "left", why))
     for island in change.admit:
-        members[island.id] = Member(island)
+        members[island.id] = Member(island, last_round=departed.pop(island.id, 0))
         events.append(Event(*when, island.name, "joined", island.shape))
     for id, address in change.addresses:
         if id in members:
@@ -206,6 +212,7 @@ def _after_change(state: State, change: Change, index: int, events: list[Event])
     after = replace(
         state,
         members=members,
+        departed=tuple(departed.items())[-MAX_DEPARTED:],
         coordinator=change.coordinator,
         owners=change.owners,
         owners_since=state.owners_since if change.owners == state.owners else index,

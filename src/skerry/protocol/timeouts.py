@@ -26,7 +26,9 @@ class Timeouts:
         for field in fields(self):
             value, least = getattr(self, field.name), 2 * BEAT if field.name == "silence" else 0
             if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
-                raise SetupError(f"Timeouts.{field.name} is {value!r}. Give a finite number, {least} or more.")
+                raise SetupError(
+                    f"Timeouts.{field.name} is {value!r}. Give a finite number, {least} or more."
+                )
 
     @property
     def idle(self) -> float:

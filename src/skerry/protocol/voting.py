@@ -109,7 +109,7 @@ class Proposer:
 
     def canvass(self, state: State) -> None:
         if self.request:
-            for peer in self._view.voters(state):
+            for peer in (self._view.own, *self._view.voters(state)):
                 if peer.news("request", self.request.ballot):
                     self._view.send(peer.island.id, self.request)
 
@@ -130,13 +130,14 @@ class Proposer:
         view, me = self._view, self._view.me.id
         voters = view.voters(state)
         reachable = [id for id, member in state.members.items() if member.address and id in view.peers]
-        able = chair or me in reachable or me in view.addresses
-        if not able or view.own not in voters or not state.decides(peer.island for peer in voters):
+        twin = any(peer is not view.own and peer.island.same_seat(view.me) for peer in voters)
+        able = chair or me in reachable or (me in view.addresses and not twin)
+        if not able or not state.decides(peer.island for peer in voters):
             self._ready_since = None
             return False
         if self._ready_since is None:
             self._ready_since = view.now
-        # A restarted island goes last, which gives every survivor time to show it a newer state.
+        # A non-member goes last, which gives every survivor time to show it a newer state.
         place = 0 if chair else 1 + (reachable.index(me) if me in reachable else len(reachable) + 3)
         pause: float = TURN * (place + 2 ** min(self._defeats, 8) - 1)
         return view.reached(max(self._ready_since + pause, self._voter.promised_at + pause + TURN))

@@ -1,0 +1,110 @@
+"""When an island whose round is late should wait for it, and what it tells the user meanwhile."""
+
+import math
+import time
+
+from skerry.errors import LinkError
+from skerry.log import log
+from skerry.protocol.status import Status
+from skerry.protocol.timeouts import Timeouts
+
+BRIEF = 0.2
+"""Rounds that take less training than this, in seconds, are quicker than any link, and so worth a short wait."""
+CREDIT, CREDIT_RATE = 5.0, 0.01
+"""All such waits together get this many seconds, and this share of the run's time."""
+LONGEST, LONGEST_AT_FIRST = 1.0, 3.0
+REMINDER_SECONDS = 10.0
+
+
+class Pace:
+    """Only rank 0's answers count."""
+
+    def __init__(self, timeouts: Timeouts, every: int) -> None:
+        self.step_seconds = 0.0
+        self._timeouts, self._every = timeouts, every
+        self._began = self._left_at = self._entered_at = self._offered_at = math.inf
+        self._inside = self._waited = self._spent = 0.0
+        self._late_at: float | None = None
+        self._rounds = self._late_rounds = 0
+        self._progress: object = None
+        self._progress_at = self._remind_at = self._asked_at = -math.inf
+        self._said: set[str] = set()
+
+    @property
+    def busy(self) -> float:
+        elapsed = self._left_at - self._began
+        return 1 - self._inside / elapsed if 0 < elapsed < math.inf else 1.0
+
+    def enter(self) -> None:
+        now = self._entered_at = time.monotonic()
+        if self._left_at < now:
+            took = now - self._left_at
+            self.step_seconds += (took - self.step_seconds) * (0.1 if self.step_seconds else 1)
+        self._began = min(self._began, now)
+
+    def leave(self) -> None:
+        self._left_at = time.monotonic()
+        self._inside += self._left_at - self._entered_at
+        if self._waited > max(20.0, (self._left_at - self._began) / 2):
+            self._say_once(
+                "This island has spent most of its time waiting for the others. Raise `every`, or use the "
+                "default method, which compresses and sends behind training. (cause: slow-link)"
+            )
+
+    def offered(self) -> None:
+        self._offered_at, self._late_at = time.monotonic(), None
+
+    def committed(self, steps_taken: int, steps_meant: int) -> None:
+        self._rounds += 1
+        self._late_rounds = self._late_rounds + 1 if steps_taken > 1.2 * steps_meant + 1 else 0
+        if self._late_rounds == 3:
+            self._say_once(
+                f"Exchanges take longer than the steps between them, so rounds now last about "
+                f"{self._every * steps_taken // steps_meant} steps instead of {self._every}. Training does not "
+                "wait. If the loss suffers, lower Method.bits or use a faster link.",
+                "lengthened",
+            )
+
+    def holds_briefly(self) -> bool:
+        now = time.monotonic()
+        if self._late_at is None:
+            self._late_at = now
+        longest = LONGEST if self._rounds else LONGEST_AT_FIRST
+        credit = CREDIT + CREDIT_RATE * (now - self._began) - self._spent
+        return self._late_at - self._offered_at < BRIEF and now - self._late_at < min(longest, credit)
+
+    def too_far(self, steps_ahead: int) -> bool:
+        limits = self._timeouts
+        return (
+            steps_ahead >= limits.alone_rounds * self._every
+            and time.monotonic() - self._offered_at >= limits.alone
+        )
+
+    def waited(self, seconds: float, brief: bool) -> None:
+        self._waited += seconds
+        self._spent += seconds * brief
+
+    def watch(self, status: Status | None, doing: str) -> None:
+        """Called throughout a long wait. Says whom it is for, and ends it once the run has stalled."""
+        now, limit = time.monotonic(), self._timeouts.stalled
+        progress = status and (status.round, status.steps)
+        if now - self._asked_at > 5:
+            self._progress_at, self._remind_at = now, now + 3
+        if progress != self._progress:
+            self._progress_at = now
+        self._asked_at, self._progress = now, progress
+        whom = (status and status.waiting) or "the other islands"
+        if now - self._progress_at > limit:
+            raise LinkError(
+                f"The run has made no progress for {limit:g} s (Timeouts.stalled). {doing}, this island waited "
+                f"for {whom}. Restart what is missing, or restart every island from its checkpoint."
+            )
+        if now > self._remind_at:
+            self._remind_at = now + REMINDER_SECONDS * (1 if now - self._progress_at < 60 else 6)
+            left = limit - (now - self._progress_at)
+            log.info("%s, waiting for %s. Giving up after %.0f s more without progress.", doing, whom, left)
+
+    def _say_once(self, text: str, topic: str = "waiting") -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.warning("%s", text)

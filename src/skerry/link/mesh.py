@@ -1,0 +1,239 @@
+"""Keeps one session with every island that this one can reach, or be reached by."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from skerry.cluster.islands import Run, is_loopback, join_address
+from skerry.compress.layout import Recipe
+from skerry.errors import Error, SetupError
+from skerry.link import wire
+from skerry.link.session import Meter, Session
+from skerry.link.streams import GREETING_SECONDS, Broken, Listener, Stream, dial
+from skerry.log import log
+from skerry.protocol.node import Node
+from skerry.protocol.state import Id
+from skerry.protocol.status import Status
+
+REDIAL = 0.5
+MAX_LANES = 8
+VALUES_A_LANE = 500_000
+
+
+class Host(Protocol):
+    """What the mesh needs of the process around it."""
+
+    node: Node
+    recipe: Recipe | None
+
+    def adopt(self, recipe: Recipe) -> None: ...
+    def deliver(self, session: Session, message: wire.Traffic) -> None: ...
+    def stir(self) -> None: ...
+    def status(self) -> Status: ...
+    def fail(self, error: Error) -> None: ...
+    def spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
+
+
+class Mesh:
+    def __init__(self, host: Host, run: Run, front: bool) -> None:
+        """`front` is for a node that may hold the run's address: island 0, or a standalone coordinator."""
+        self.sessions: dict[Id, Session] = {}
+        self.meter = Meter()
+        self.obstacle: str | None = "not tried yet"
+        """Why the run's address cannot be reached."""
+        self._host, self._run, self._front = host, run, front
+        self._node, self._me = host.node, host.node.view.me
+        self._listener = Listener(run.token, self._accept)
+        self._port = 0
+        self._at_address: Id | None = None
+        self._dialling: set[Id] = set()
+
+    async def start(self) -> None:
+        run = self._run
+        interface = run.host if is_loopback(run.host) else "::"
+        port = self._listener.bind(interface, run.port) if self._front else None
+        if self._front and port is None:
+            # A standalone coordinator may rightly be there, and a twin will explain itself.
+            await self._expect_skerry()
+        if (port := port or self._listener.bind(interface, run.listen_port or 0)) is None:
+            raise SetupError(f"SKERRY_PORT={run.listen_port} is in use or not allowed here. Choose another.")
+        self._port = port
+        await self._listener.start()
+        self._host.spawn(self._call_address())
+
+    async def stop(self) -> None:
+        for session in list(self.sessions.values()):
+            session.close("this island is leaving")
+        await self._listener.stop()
+
+    def tend(self) -> None:
+        """Drops silent peers, and calls members that should be connected."""
+        view, state, now = self._node.view, self._node.state, time.monotonic()
+        for session in list(self.sessions.values()):
+            if now - session.heard_at > view.rules.timeouts.silence:
+                session.close("it fell silent")
+            elif state and state.coordinator == self._me.id and session.candidate:
+                self._host.spawn(self._probe(session, session.candidate))
+                session.candidate = None
+        for id, member in state.members.items() if state and not state.closed else ():
+            if member.address and id not in (self._me.id, self._at_address, *self.sessions, *self._dialling):
+                self._dialling.add(id)
+                self._host.spawn(self._call_member(id, member.address))
+
+    def _hello(self, purpose: Any, **fields: Any) -> wire.Hello:
+        state, recipe = self._node.state, self._host.recipe if purpose == "session" else None
+        return wire.Hello(
+            purpose, self._me, run=state.run if state else "", recipe=recipe, port=self._port, **fields
+        )
+
+    async def _expect_skerry(self) -> None:
+        try:
+            await (await dial(self._run.address, self._run.token, self._hello("probe")))[0].close()
+        except Error as error:
+            raise SetupError(
+                f"GLOBAL_PORT={self._run.port} is in use or not allowed on this host (cause: port-in-use), "
+                "and no island of this run answers there. Stop what holds it, or choose another port on every island."
+            ) from error
+
+    async def _call_address(self) -> None:
+        """Members never stop calling the run's address, so a restarted island 0 is found by the living run."""
+        while self._at_address != self._me.id:
+            if self._at_address not in self.sessions:
+                try:
+                    self._at_address, self.obstacle = await self._open(self._run.address), None
+                except Error as error:
+                    self.obstacle = str(error)
+                    if isinstance(error, SetupError) and self._node.state is None and not self.sessions:
+                        return self._host.fail(error)
+            await asyncio.sleep(REDIAL)
+
+    async def _call_member(self, id: Id, address: str) -> None:
+        host, _, port = address.rpartition(":")
+        if is_loopback(host.strip("[]")) and port.isdecimal():
+            address = join_address(self._run.host, int(port))  # It is on the host where the run began.
+        # When each can call the other, the smaller id goes first.
+        if self._me.id > id and self._me.id in self._node.view.addresses:
+            await asyncio.sleep(2 * REDIAL)
+        if id not in self.sessions:
+            with contextlib.suppress(Error):
+                await self._open(address)
+            await asyncio.sleep(REDIAL)
+        self._dialling.discard(id)
+
+    async def _probe(self, session: Session, address: str) -> None:
+        """Finds out whether a peer accepts connections, and so can own tensors and succeed the coordinator."""
+        for _ in range(2):
+            if session.island.id in self._node.view.addresses or session.closed.is_set():
+                return
+            with contextlib.suppress(Error):
+                stream, answer = await dial(address, self._run.token, self._hello("probe", dialled=address))
+                await stream.close()
+                if answer.island == session.island:
+                    self._node.reachable(session.island.id, address)
+                    self._host.stir()
+            await asyncio.sleep(REDIAL)
+
+    async def _open(self, address: str) -> Id:
+        hello = self._hello("session", session=secrets.randbits(62), dialled=address)
+        stream, answer = await dial(address, self._run.token, hello)
+        try:
+            if answer.island is None or answer.purpose == "later":
+                raise Broken("an earlier run is still ending there")
+            if answer.purpose == "session" and not self._agree(hello, answer, caller=True):
+                raise Broken("another run, or an island with another model, is there")
+        except Error:
+            await stream.close()
+            raise
+        if answer.purpose == "session" and self._wanted(answer.island.id, dialled=True):
+            session = self._register(answer, hello.session, dialled=True)
+            self._node.reachable(answer.island.id, address)
+            self._host.spawn(self._carry(session, stream))
+            values = self._host.recipe.numel if self._host.recipe else 0
+            for _ in range(max(1, min(MAX_LANES, values // VALUES_A_LANE))):
+                self._host.spawn(self._add_lane(session, address))
+        else:
+            await stream.close()
+        return answer.island.id
+
+    async def _add_lane(self, session: Session, address: str) -> None:
+        with contextlib.suppress(Error):  # The session works with the lanes that it has.
+            stream, answer = await dial(address, self._run.token, self._hello("lane", session=session.number))
+            await (session.carry(stream, bulk=True) if answer.purpose == "lane" else stream.close())
+
+    async def _accept(self, stream: Stream, hello: wire.Hello) -> None:
+        state, island = self._node.state, hello.island
+        if hello.purpose == "status":
+            return await stream.write(wire.greeting(wire.Hello("status", status=self._host.status())))
+        if island is None or (state and state.closed and hello.run != state.run):
+            return await stream.write(wire.greeting(wire.Hello("later")))
+        if hello.purpose == "lane" and (old := self.sessions.get(island.id)) and old.number == hello.session:
+            await stream.write(wire.greeting(self._hello("lane")))
+            return await old.carry(stream, bulk=True)
+        if hello.dialled and island.id != self._me.id:
+            self._node.reachable(self._me.id, hello.dialled)
+        if (
+            hello.purpose != "session"
+            or island.id == self._me.id
+            or not self._wanted(island.id, dialled=False)
+        ):
+            return await stream.write(wire.greeting(self._hello("probe")))
+        answer = self._hello("session")
+        await asyncio.wait_for(stream.write(wire.greeting(answer)), GREETING_SECONDS)
+        try:
+            agreed = self._agree(answer, hello, caller=False)
+        except SetupError as error:
+            return self._host.fail(error)
+        if agreed and self._wanted(island.id, dialled=False):
+            session = self._register(hello, hello.session, dialled=False)
+            session.candidate = join_address(stream.peer_host, hello.port) if hello.port else None
+            await self._carry(session, stream)
+
+    def _agree(self, mine: wire.Hello, theirs: wire.Hello, caller: bool) -> bool:
+        """Whether the two belong together. If not, a newcomer gives way to a run, and else the caller does."""
+        if mine.run and theirs.run and mine.run != theirs.run:
+            return False
+        if self._host.recipe is None and theirs.recipe:
+            self._host.adopt(theirs.recipe)
+        if not self._host.recipe or not theirs.recipe:
+            return True
+        if (difference := self._host.recipe.difference(theirs.recipe)) is None:
+            return True
+        if not mine.run and (theirs.run or caller):
+            raise SetupError(difference)
+        if mine.recipe and theirs.island:
+            log.warning("Turned away %s. %s", theirs.island.name, theirs.recipe.difference(mine.recipe))
+        return False
+
+    def _wanted(self, peer: Id, dialled: bool) -> bool:
+        """Of two sessions with one peer both ends keep the same: the smaller id's call, or else the newer."""
+        old = self.sessions.get(peer)
+        return old is None or old.dialled == dialled or dialled == (self._me.id < peer)
+
+    def _register(self, hello: wire.Hello, number: int, dialled: bool) -> Session:
+        assert hello.island is not None
+        if old := self.sessions.get(hello.island.id):
+            old.close("it called again")
+        # Room for a restored state, the largest message, beside an ordinary round.
+        limit = (64 << 20) + 24 * (self._host.recipe.numel if self._host.recipe else 0)
+        session = self.sessions[hello.island.id] = Session(
+            hello.island, number, limit, self.meter, self._host.deliver
+        )
+        session.dialled = dialled
+        self._node.connected(hello.island, dialled, time.monotonic())
+        self._host.stir()
+        return session
+
+    async def _carry(self, session: Session, stream: Stream) -> None:
+        self._host.spawn(self._forget(session))
+        await session.carry(stream, bulk=False)
+
+    async def _forget(self, session: Session) -> None:
+        await session.closed.wait()
+        log.debug("Lost the connection to %s: %s.", session.island.name, session.reason)
+        if self.sessions.get(session.island.id) is session:
+            del self.sessions[session.island.id]
+            self._node.disconnected(session.island.id)
+            self._host.stir()

@@ -1,0 +1,153 @@
+"""The bytes between islands: the greeting that opens a stream, and the frames that follow it.
+
+Every decoder here raises ValueError for anything malformed, and allocates no more than it was sent.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from skerry.compress.layout import Recipe
+from skerry.errors import Error
+from skerry.protocol.messages import Message
+from skerry.protocol.state import Count, Island, Text
+from skerry.protocol.status import Status
+
+VERSION = 1
+"""Covers the greeting, the messages, the codec's bytes and the arithmetic that applies a step."""
+SERVICE, METHOD = "skerry.Link", "Lane"
+MAX_FRAME = 16 << 20
+MAX_CHUNK = 512 << 10
+SMALL = 8 << 10
+"""Messages up to this size travel whole, on the lane that bulk never blocks."""
+
+_MAGIC = b"skerry"
+_WHOLE, _CHUNK = b"w", b"c"
+_CHUNK_HEADER = struct.Struct("!cIII")
+_MAX_UNFINISHED = 1024
+
+
+class OtherVersion(ValueError):
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"This island speaks protocol version {VERSION}, and the run speaks version {version}. "
+            "Install the same release of Skerry on every island."
+        )
+
+
+class Hello(Struct, frozen=True):
+    purpose: Literal["session", "lane", "probe", "status", "later"]
+    """In an answer: "probe" if a session with the caller exists already, and "later" if the run is ending."""
+    island: Island | None = None
+    session: Count = 0
+    run: Text = ""
+    recipe: Recipe | None = None
+    port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    """Where the sender listens."""
+    dialled: Text = ""
+    """The address at which the caller found the callee."""
+    status: Status | None = None
+
+
+class Ask(Struct, frozen=True, array_like=True, tag=101):
+    """Asks for a parcel, or for the same one again after a broken connection."""
+
+    ticket: Count
+    kind: Literal["weights", "state"]
+    known: list[bytes]
+
+
+class Ready(Struct, frozen=True, array_like=True, tag=102):
+    ticket: Count
+    edition: Count
+    size: Count
+    """Zero if the donor has nothing to give."""
+
+
+class Read(Struct, frozen=True, array_like=True, tag=103):
+    ticket: Count
+    offset: Count
+    size: Annotated[int, Meta(ge=0, le=4 << 20)]
+    """Zero once the parcel is no longer needed."""
+
+
+class Block(Struct, frozen=True, array_like=True, tag=104):
+    ticket: Count
+    offset: Count
+    data: bytes
+
+
+ParcelMessage = Ask | Ready | Read | Block
+Traffic = Message | ParcelMessage
+
+_Decoded = TypeVar("_Decoded")
+_hello = msgspec.msgpack.Decoder(Hello)
+_traffic: msgspec.msgpack.Decoder[Traffic] = msgspec.msgpack.Decoder(Traffic)
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[_Decoded], data: bytes | memoryview) -> _Decoded:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, RecursionError, Error) as error:
+        raise ValueError(f"malformed message: {error}") from error
+
+
+def greeting(hello: Hello) -> bytes:
+    """The first eight bytes keep this form in every version, so that a mismatch can always be named."""
+    return _MAGIC + VERSION.to_bytes(2) + msgspec.msgpack.encode(hello)
+
+
+def read_greeting(frame: bytes) -> Hello:
+    if len(frame) < 8 or not frame.startswith(_MAGIC):
+        raise ValueError("not a Skerry greeting")
+    if (version := int.from_bytes(frame[6:8])) != VERSION:
+        raise OtherVersion(version)
+    return _decode(_hello, memoryview(frame)[8:])
+
+
+def encode(message: Traffic) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def whole(data: bytes) -> bytes:
+    return _WHOLE + data
+
+
+def chunks(data: bytes, number: int, lanes: int) -> Iterator[bytes]:
+    size = min(MAX_CHUNK, max(2 * SMALL, -(-len(data) // lanes)))
+    count, rest = -(-len(data) // size), memoryview(data)
+    for index in range(count):
+        yield (
+            _CHUNK_HEADER.pack(_CHUNK, number % 2**32, index, count) + rest[index * size : (index + 1) * size]
+        )
+
+
+class Assembler:
+    """Puts one peer's messages together from frames that arrive on several lanes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, 0
+        self._unfinished: dict[tuple[int, int], dict[int, memoryview]] = {}
+
+    def add(self, frame: bytes) -> Traffic | None:
+        if frame[:1] == _WHOLE:
+            return _decode(_traffic, memoryview(frame)[1:])
+        if frame[:1] != _CHUNK or len(frame) <= _CHUNK_HEADER.size:
+            raise ValueError("a frame of no known kind")
+        _, number, index, count = _CHUNK_HEADER.unpack_from(frame)
+        pieces = self._unfinished.setdefault((number, count), {})
+        if index >= count or index in pieces:
+            raise ValueError("a chunk out of place")
+        pieces[index] = memoryview(frame)[_CHUNK_HEADER.size :]
+        self._held += len(pieces[index])
+        if self._held > self._limit or len(self._unfinished) > _MAX_UNFINISHED:
+            raise ValueError(f"messages past the limit of {self._limit} bytes")
+        if len(pieces) < count:
+            return None
+        data = b"".join(pieces[index] for index in range(count))
+        del self._unfinished[number, count]
+        self._held -= len(data)
+        return _decode(_traffic, data)

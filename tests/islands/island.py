@@ -1,0 +1,155 @@
+"""A user's training loop, set up from one JSON argument. It prints its steps, and a result at the end."""
+
+import hashlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import skerry
+
+DEFAULTS = {
+    "seed": 0,
+    "width": 65,
+    "every": 10,
+    "pace": 0.02,
+    "total": 10**9,
+    "stop_file": None,
+    "wrap": None,
+    "state": False,
+    "method": {},
+    "timeouts": {},
+    "at": {},
+    "load": None,
+    "save": None,
+}
+
+
+def build(width):
+    return nn.Sequential(
+        nn.Linear(16, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
+    )
+
+
+def wrap(model, how):
+    if how == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    if how in ("fsdp", "hsdp"):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = None
+        if how == "hsdp":
+            mesh = dist.init_device_mesh(
+                "cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("copy", "shard")
+            )
+        for module in (model[2], model):
+            fully_shard(module, mesh=mesh)
+    return model
+
+
+def digest(model):
+    found = hashlib.sha256()
+    for tensor in getattr(model, "module", model).state_dict().values():
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        found.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+    return found.hexdigest()
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def misbehave(kind, model, optimizer, diloco):
+    with torch.no_grad():
+        if kind == "nan":
+            for parameter in model.parameters():
+                parameter.grad.fill_(float("nan"))
+            optimizer.step()
+        elif kind == "huge":
+            model[2].weight.add_(1000)
+        elif kind == "bit-rot":
+            diloco._rounds._weights._shared[2][0, 0] += 1e-3
+        elif kind == "raise":
+            raise RuntimeError("a bug in the loop")
+        elif kind == "kill rank 1" and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stop_asked(settings):
+    asked = torch.tensor(int(bool(settings.stop_file) and Path(settings.stop_file).exists()))
+    if dist.get_world_size() > 1:
+        dist.all_reduce(asked)
+    return bool(asked)
+
+
+def main(settings):
+    world = skerry.init()
+    inputs = torch.randn(100_000, 16, generator=torch.Generator().manual_seed(1))
+    targets = (inputs[:, :4].sum(1, keepdim=True) / 2).sin()
+    torch.manual_seed(settings.seed)
+    model = wrap(build(settings.width), settings.wrap)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=min(3e-3, 0.3 / settings.width))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 200))
+    diloco = skerry.DiLoCo(
+        model,
+        every=settings.every,
+        state={"optimizer": optimizer, "scheduler": scheduler} if settings.state else None,
+        method=skerry.Method(**settings.method),
+        timeouts=skerry.Timeouts(**settings.timeouts) if settings.timeouts else None,
+    )
+    if settings.load:
+        diloco.load_state_dict(torch.load(settings.load))
+    adam_steps = [int(moments["step"]) for moments in optimizer.state.values()]
+    began = {
+        "steps": diloco.steps,
+        "hash": digest(model),
+        "adam": adam_steps,
+        "schedule": scheduler.last_epoch,
+    }
+    batches = torch.utils.data.BatchSampler(world.sampler(inputs), 32, drop_last=True)
+    taken, first_batch, stream = 0, None, iter(batches)
+    say(f"began {json.dumps(began)}")
+    while diloco.steps < settings.total and not stop_asked(settings):
+        start = time.monotonic()
+        batch = next(stream, None) or next(stream := iter(batches))
+        first_batch = first_batch or batch
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(inputs[batch]), targets[batch]).backward()
+        optimizer.step()
+        scheduler.step()
+        taken += 1
+        if kind := settings.at.get(str(taken)):
+            misbehave(kind, model, optimizer, diloco)
+        time.sleep(max(0, start + settings.pace - time.monotonic()))
+        diloco.step()
+        if world.rank == 0:
+            status = diloco.status()
+            owners = sum(island.owner for island in status.islands)
+            say(
+                f"step {diloco.steps} round {status.round} islands {len(status.islands)} owners {owners} at {time.time():.3f} batch {batch[0]}"
+            )
+    if settings.save:
+        torch.save(diloco.state_dict(), settings.save)
+    diloco.finish()
+    result = {"hash": digest(model), "steps": diloco.steps, "taken": taken, "began": began}
+    with torch.no_grad():
+        result["loss"] = nn.functional.mse_loss(model(inputs[:2000]), targets[:2000]).item()
+    status = diloco.status()
+    result |= {"busy": status.me.busy, "rounds": status.round, "schedule": scheduler.last_epoch}
+    result["events"] = [f"{event.island} {event.kind}: {event.reason}" for event in status.events]
+    say(f"result {json.dumps(result)}")
+
+
+if __name__ == "__main__":
+    try:
+        main(SimpleNamespace(**DEFAULTS | json.loads(sys.argv[1])))
+    except skerry.Error as error:
+        say(f"{type(error).__name__}: {error}")
+        sys.exit(2)

@@ -1,0 +1,69 @@
+"""Islands of any shape end with one model."""
+
+import torch
+
+from tests.islands import reference
+from tests.islands.job import Job, agree, began, lines, result
+
+
+def test_three_islands_through_one_port_whatever_their_seeds_and_order(network, tmp_path):
+    job = Job(network(3, mbit=20), 3, tmp_path, total=240, every=80, width=256).star()
+    late = [job.start(index, seed=index) for index in (2, 1)]
+    late[0].expect("Waiting for island 0 at .*refused")
+    islands = [job.start(0), *late]
+    results = agree(islands)
+    torch.manual_seed(0)
+    assert {one["began"]["hash"] for one in results} == {reference.first_hash(256)}
+    assert all(one["rounds"] >= 4 for one in results)
+    assert {line["owners"] for line in lines(islands[0])} == {1}
+    firsts = [{line["batch"] for line in lines(island)} for island in islands]
+    assert len(set.union(*firsts)) == sum(map(len, firsts))
+    assert "a secret of the test" not in "".join(island.output for island in islands)
+
+
+def test_fsdp2_over_two_hosts_with_ddp_and_a_lone_process(network, tmp_path):
+    # Widths of 65 and 1 shard unevenly: rank 1 holds none of the last layer.
+    hosts = network(4)
+    job = Job(hosts, 3, tmp_path, total=120, every=40)
+    sharded = job.start_ranks(0, hosts[:2], wrap="fsdp")
+    replicated = job.start_ranks(1, [hosts[2], hosts[2]], wrap="ddp", seed=1)
+    lone = job.start(2, hosts[3], seed=2)
+    results = agree([*sharded, *replicated, lone], below=0.2)
+    assert len({one["began"]["hash"] for one in results}) == 1
+    assert {"island-1 joined: 2 ranks, DDP, cpu", "island-2 joined: 1 rank, cpu"} <= set(results[0]["events"])
+
+
+def test_classic_diloco_matches_a_plain_reference(network, tmp_path):
+    job = Job(network(2), 2, tmp_path, folder_for_weights=str(tmp_path))
+    islands = [job.start(index, script="reference.py") for index in range(2)]
+    for index, island in enumerate(islands):
+        island.succeed()
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"{index}.pt"), reference.by_hand(), rtol=1e-5, atol=1e-6
+        )
+
+
+def test_tied_frozen_batchnorm_bf16_scaler_accumulation_schedule_and_evaluation(network, tmp_path):
+    hosts = network(2)
+    job = Job(hosts, 2, tmp_path)
+    islands = [*job.start_ranks(0, [hosts[0]] * 2, script="awkward.py"), job.start(1, script="awkward.py")]
+    results = [result(island) for island in islands]
+    assert len({one["hash"] for one in results}) == 1
+    for one in results:
+        assert one["frozen"] == results[0]["frozen at first"]
+        assert one["tied"] and one["statistics moved"] and one["bf16 moved"]
+        assert one["skipped"] >= 1
+        assert one["schedule"] == one["steps"] == 120
+        assert one["loss"] < one["first loss"] / 2
+
+
+def test_saved_state_moves_the_whole_run(network, tmp_path):
+    job, saved = Job(network(2), 2, tmp_path, pace=0.01), str(tmp_path / "state.pt")
+    agree([job.start(0, total=150, save=saved), job.start(1, total=150)])
+    # Only island 1 has the file, and neither model is loaded by hand.
+    islands = [job.start(0, seed=5), job.start(1, seed=6, load=saved)]
+    assert began(islands[1])["steps"] >= 150
+    restored = reference.hash_of(torch.load(saved)["outer"], 65)
+    assert began(islands[1])["hash"] == restored
+    islands[0].expect(r"^step (1[5-9]\d|[2-9]\d\d) ")
+    job.finish(*islands)

@@ -1,0 +1,53 @@
+"""Plants a fault in an island's link process, at an exact point of the protocol. TRAP says which."""
+
+import os
+import signal
+import sys
+
+
+def _plant(kind, argument):
+    from skerry.link import driver, wire
+    from skerry.protocol import actions
+
+    perform, sprung = driver.Driver._perform, []
+
+    def die():
+        os.write(2, f"trap sprung at {kind}\n".encode())
+        os.kill(os.getppid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def spoil(replica):
+        replica._shared[2][0, 0] += 1e-3
+
+    def trapped(self, action):
+        import asyncio
+
+        message = action.message if isinstance(action, actions.Send) else action
+        state, name = self.node.state, type(message).__name__
+        armed = (
+            not sprung and state and state.last_round(self.node.view.me.id) and len(state.owners) >= argument
+        )
+        in_round = armed and self.node._exchange.offer is not None
+        if armed and name == "Apply" and kind == "bit-rot":
+            sprung.append(self.worker.run(spoil))
+        elif armed and name == "Share" and kind == "garble":
+            sprung.append(True)
+            action = actions.Send(
+                action.to, type(message)(message.round, message.owners_since, message.data[:-9])
+            )
+        elif armed and name == kind and (in_round or name in ("Commit", "Apply")):
+            # Long enough for part of the message to leave on a shaped link, but not all of a large one.
+            sprung.append(asyncio.get_running_loop().call_later(0.01, die))
+            perform(self, action)
+        if not (sprung and kind[0].isupper()):
+            perform(self, action)
+
+    if kind == "version":
+        wire.VERSION += 1
+    else:
+        driver.Driver._perform = trapped
+
+
+if "skerry.link" in sys.orig_argv and "TRAP" in os.environ:
+    _kind, _owners = os.environ["TRAP"].split()
+    _plant(_kind, int(_owners))

@@ -1,0 +1,319 @@
+"""A seeded world of toy islands around the real core: crashes, restarts, delay, reordering and partitions.
+
+python -m tests.protocol.simulator 100000     runs that many schedules
+python -m tests.protocol.simulator 1 417      replays schedule 417, with its transcript
+"""
+
+import collections
+import heapq
+import itertools
+import random
+import sys
+import time
+
+from skerry.protocol.messages import Accept
+from tests.protocol.toy import FRAGMENTS, Toy
+
+TICKS = 20
+"""Events fall on this many instants a second, so that many coincide."""
+
+
+class Session:
+    def __init__(self, world, first, second):
+        self.world, self.ends, self.broken = world, (first, second), False
+
+    def other(self, toy):
+        return self.ends[toy is self.ends[0]]
+
+    def carries(self):
+        return not self.broken and self.world.joined(*self.ends)
+
+    def sever(self, notice):
+        """Nothing more gets through. Each end finds out in its own time."""
+        if not self.broken:
+            self.broken = True
+            for end in self.ends:
+                self.world.after(self.world.random.uniform(0, notice), end, self.close, end)
+
+    def close(self, end):
+        if end.sessions.get(self.other(end).id) is self:
+            del end.sessions[self.other(end).id]
+            end.node.disconnected(self.other(end).id)
+
+
+class World:
+    def __init__(self, seed, islands, open_seats, *, founders=None, hub=False, verbose=False):
+        self.random, self.verbose = random.Random(seed), verbose
+        self.founders, self.hub, self.open = founders or islands, hub, {0, *open_seats}
+        self.latency, self.pace, self.history_bytes = 0.1, 1.0, 1 << 20
+        self.now, self._queue, self._order = 0.0, [], itertools.count()
+        self.seats, self.everyone, self.cuts = [None] * islands, {}, set()
+        self.chosen, self.accepted, self.overruled = {}, collections.defaultdict(set), 0
+        self.transcript, self.trap = [], None
+        for seat in range(self.founders):
+            self.after(self.random.uniform(0, 0.5), None, self.restart, seat)
+        self.after(0.5, None, self._dial)
+
+    def at(self, moment, toy, function, *arguments):
+        heapq.heappush(
+            self._queue, (-(-moment * TICKS // 1) / TICKS, next(self._order), toy, function, arguments)
+        )
+
+    def after(self, seconds, toy, function, *arguments):
+        self.at(self.now + seconds, toy, function, *arguments)
+
+    def delay(self):
+        draw = self.random.random()
+        return self.latency * (draw if draw < 0.97 else 400 * (draw - 0.97))
+
+    def job_time(self):
+        return self.delay() if self.random.random() < 0.2 else 0
+
+    def run(self, until, seconds=120):
+        """Runs until the condition holds, and fails if it does not in time."""
+        deadline, queue = self.now + seconds, self._queue
+        while not until():
+            assert self.now < deadline, f"no progress: {[(t.seat, t.node.waiting()) for t in self.living()]}"
+            self.now, stirred = queue[0][0], {}
+            while queue and queue[0][0] <= self.now + 1e-9:
+                _, _, toy, function, arguments = heapq.heappop(queue)
+                if toy is None or toy.alive:
+                    function(*arguments)
+                    stirred[toy] = None
+            for toy in stirred:
+                if toy and toy.alive:
+                    self._poll(toy)
+
+    def _poll(self, toy):
+        for action in toy.node.poll(self.now):
+            if toy.alive:
+                toy.perform(action)
+        if toy.wake <= self.now or toy.node.view.wake < toy.wake:
+            toy.wake = toy.node.view.wake
+            self.at(toy.wake + 1e-6, toy, int)
+
+    def living(self):
+        return [toy for toy in self.seats if toy and toy.alive]
+
+    def note(self, text):
+        self.transcript.append(text)
+        if self.verbose:
+            print(f"{self.now:6.2f} {text}")
+
+    # The network
+
+    def joined(self, one, two):
+        return one.alive and two.alive and (one.seat, two.seat) not in self.cuts
+
+    def _dial(self):
+        for toy in self.living():
+            state = toy.node.state
+            listed = [self.everyone[id] for id, m in state.members.items() if m.address] if state else []
+            for target in [self.seats[0], *listed]:
+                if (
+                    target
+                    and target is not toy
+                    and target.id not in toy.sessions
+                    and self.joined(toy, target)
+                ):
+                    self._connect(toy, target)
+        self.after(0.5, None, self._dial)
+
+    def _connect(self, caller, callee):
+        states = [toy.node.state for toy in (caller, callee)]
+        if all(states) and states[0].run != states[1].run:
+            return
+        session = Session(self, caller, callee)
+        for end in session.ends:
+            other = session.other(end)
+            end.sessions[other.id] = session
+            end.node.connected(other.island, end is caller, self.now)
+            for known in session.ends:
+                if known.seat in self.open:
+                    end.node.reachable(known.id, f"seat {known.seat}")
+            self.after(0, end, int)
+
+    def transmit(self, sender, to, message):
+        if (session := sender.sessions.get(to)) is None:
+            return
+        if type(message) is Accept:
+            self.accepted[sender.node._voter.accepted[1].key].add(sender)
+        if not session.broken:
+            receiver = session.other(sender)
+            self.after(self.delay() + 1e-3, receiver, self._deliver, session, sender, receiver, message)
+        if self.trap and self.trap(sender, message):
+            self.trap = None
+            self.after(0, None, self.crash, sender.seat)
+
+    def _deliver(self, session, sender, receiver, message):
+        if receiver.sessions.get(sender.id) is session and (sender.seat, receiver.seat) not in self.cuts:
+            receiver.node.receive(sender.id, message, self.now)
+
+    # Faults
+
+    def crash(self, seat):
+        if (toy := self.seats[seat]) and toy.alive:
+            self.note(f"! i{seat} dies")
+            toy.alive = False
+            for session in toy.sessions.values():
+                session.sever(self.random.choice((0.1, 0.1, 4)))
+
+    def restart(self, seat):
+        self.crash(seat)
+        toy = self.seats[seat] = Toy(self, seat, self.random.getrandbits(48))
+        self.everyone[toy.id] = toy
+        self.after(0, toy, toy.step)
+
+    def partition(self, pairs):
+        self.note(f"! cut {sorted(pairs)[:6]}")
+        self.cuts |= {*pairs, *((b, a) for a, b in pairs)}
+        for toy in self.living():
+            for session in toy.sessions.values():
+                if not session.carries():
+                    session.sever(3)
+
+    def isolate(self, side):
+        self.partition({(a, b) for a in side for b in range(len(self.seats)) if b not in side})
+
+    def heal(self):
+        self.note("! healed")
+        self.cuts = set()
+
+    # Checks
+
+    def committed(self, toy, action):
+        """One history: an entry has no rival, unless everyone who voted for it has died."""
+        entry = action.entry
+        earlier = self.chosen.setdefault(entry.parent, {})
+        if entry.key not in earlier:
+            for key in earlier:
+                assert not any(voter.alive for voter in self.accepted[key]), f"two entries {entry.index}"
+                holders = (other.node.state for other in self.living() if other.node.state)
+                self.overruled += any(self._descends(state.key, key) for state in holders)
+            earlier[entry.key] = entry
+            self.accepted[entry.key].add(toy)
+            self._tell(toy, action)
+        assert earlier[entry.key] == entry, "one key for two entries"
+
+    def _descends(self, key, ancestor):
+        return key == ancestor or any(self._descends(key, child) for child in self.chosen.get(ancestor, ()))
+
+    def _tell(self, toy, action):
+        if round := action.entry.round:
+            names = " ".join(sorted(action.before.name(work.island) for work in round.work))
+            self.note(f"i{toy.seat} commits round {action.after.round}: {names}")
+        for event in action.events:
+            self.note(f"{event.island} {event.kind}: {event.reason}".rstrip(": "))
+
+    def settle(self):
+        """Progress and no loss: everyone finishes, with the same ledger, which holds all their steps."""
+
+        def united():
+            states = [toy.node.state for toy in self.living()]
+            for toy in self.living():
+                # Survivors cut off while all the founders were restarted are left with a run of their own.
+                front, own = self.seats[0].node.state, toy.node.state
+                if front and own and front.run != own.run:
+                    self.restart(toy.seat)
+            ids = {toy.id for toy in self.living()}
+            return all(s and s.started and s.key == states[0].key and set(s.members) == ids for s in states)
+
+        self.run(united)
+        target = self.living()[0].node.state.round + 1
+        self.run(lambda: united() and all(toy.state and toy.state.round >= target for toy in self.living()))
+
+        def closed():
+            for toy in self.living():
+                if not toy.stopping:
+                    self.after(0, toy, toy.stop, "finishing")
+            return all(toy.state and toy.state.closed for toy in self.living())
+
+        self.run(closed)
+        first = self.living()[0]
+        for toy in self.living():
+            assert (toy.ledger, toy.checksum) == (first.ledger, first.checksum), "different weights"
+            if toy.island.trains and toy.id in first.state.members and not self.overruled:
+                merged = [first.ledger.get((toy.id, fragment), 0) for fragment in range(FRAGMENTS)]
+                assert merged == [toy.steps] * FRAGMENTS, "work was lost"
+
+
+def _fault(world):
+    """Strikes once, at a random seat."""
+    chance, count = world.random, len(world.seats)
+    seat = chance.choice([0, chance.randrange(count), chance.randrange(count)])
+    toy, kind = world.seats[seat], chance.random()
+    if toy is None or not toy.alive or kind < 0.1:
+        world.restart(seat)
+    elif kind < 0.25:
+        world.crash(seat)
+    elif kind < 0.45:
+        phase = chance.choice(
+            ["Share", "Part", "Propose", "Accept", "Commit", "Commit", "Prepare", "Promise"]
+        )
+        world.trap = lambda _, message: type(message).__name__ == phase
+    elif kind < 0.6:
+        world.isolate({seat, *chance.sample(range(count), chance.randrange(count // 2 + 1))})
+    elif kind < 0.68:
+        world.partition({(seat, chance.randrange(count))})
+    elif kind < 0.76:
+        world.heal()
+    elif kind < 0.88 and toy.sessions:
+        chance.choice(list(toy.sessions.values())).sever(1)
+    elif kind < 0.92:
+        toy.poisoned = True
+    elif kind < 0.96:
+        toy.checksum += 1
+    elif toy.island.trains:
+        world.after(0, toy, toy.stop, "leaving")
+        world.after(chance.uniform(1, 3), toy, world.crash, seat)
+
+
+def simulate(seed, verbose=False):
+    chance = random.Random(-seed - 1)
+    count = chance.choice((2, 2, 3, 3, 3, 3, 3, 4, 4, 5))
+    if seed % 100 == 99:
+        count = chance.randint(17, 64) if seed % 2000 == 1999 else chance.randint(6, 10)
+    if seed % 10000 == 1999:
+        count = 64
+    share = chance.choice((0, 0.5, 1, 1))
+    open_seats = [seat for seat in range(count) if chance.random() < share]
+    founders = count - (count > 2 and chance.random() < 0.3)
+    world = World(seed, count, open_seats, founders=founders, hub=chance.random() < 0.1, verbose=verbose)
+    world.latency = chance.choice((0.02, 0.05, 0.2))
+    world.history_bytes = chance.choice((100, 1 << 20))
+    moment = chance.uniform(1.5, 4)
+    for _ in range(chance.randint(1, 5)):
+        world.at(moment, None, _fault, world)
+        moment += chance.choice((0.1, 1, 3)) * chance.random()
+    world.run(lambda: world.now > moment + 1)
+    world.heal()
+    world.trap = None
+    healed = world.now
+    world.run(lambda: world.now > healed and not any(toy.stopping for toy in world.living()))
+    for seat, toy in enumerate(world.seats):
+        if toy is None or not toy.alive:
+            world.restart(seat)
+    world.settle()
+    return world
+
+
+def main(count, first=0):
+    totals, began = collections.Counter(), time.process_time()
+    for seed in range(first, first + count):
+        try:
+            world = simulate(seed, verbose=count == 1)
+        except Exception as error:
+            error.add_note(f"in schedule {seed}")
+            raise
+        totals.update(
+            schedules=1, entries=sum(map(len, world.chosen.values())), overruled=world.overruled > 0
+        )
+        totals.update(takeovers=sum("took over" in line for line in world.transcript))
+        totals["most islands"] = max(totals["most islands"], len(world.seats))
+        if (seed + 1) % 5000 == 0 or seed + 1 == first + count:
+            print(dict(totals), f"{time.process_time() - began:.0f} s", flush=True)
+    return totals
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,161 @@
+"""A toy island around the real core. Its "weights" are a ledger of whose steps have been merged."""
+
+import math
+
+from msgspec import msgpack
+
+from skerry.protocol import actions
+from skerry.protocol.messages import Offer, Vitals
+from skerry.protocol.node import Node
+from skerry.protocol.state import Island
+from skerry.protocol.view import Rules
+
+FRAGMENTS = 2
+
+
+class Toy:
+    def __init__(self, world, seat, id):
+        self.world, self.seat, self.id = world, seat, id
+        founder = seat < world.founders
+        self.island = Island(id, f"i{seat}", seat if founder else None, trains=not (world.hub and seat == 0))
+        founds = world.founders - world.hub if seat == 0 else None
+        rules = Rules(FRAGMENTS, founds, history_bytes=world.history_bytes)
+        self.node = Node(self.island, rules, world.now)
+        self.sessions = {}
+        self.alive = True
+        self.wake = math.inf
+        # The link's side: what it has applied so far.
+        self.state, self.ledger, self.checksum, self.busy_until = None, {}, 0, 0.0
+        # The ranks' side.
+        self.steps, self.merged, self.pending, self.called = 0, [0] * FRAGMENTS, None, 0
+        self.stopping, self.poisoned = None, False
+
+    def perform(self, action):
+        if type(action) is actions.Send:
+            self.world.transmit(self, action.to, action.message)
+        elif type(action) is actions.Called:
+            self.called = max(self.called, action.round)
+            self.world.after(self.world.delay(), self, self.offer, False)
+        elif type(action) is actions.Learn:
+            self.world.after(self.world.delay(), self, self.download, action.donor)
+        elif type(action) is actions.Refused:
+            # A predecessor's last messages can arrive late enough to make its successor look like a twin.
+            self.world.restart(self.seat)
+        else:
+            if type(action) is actions.Apply:
+                self.world.committed(self, action)
+            self.work(getattr(self, type(action).__name__.lower()), action)
+
+    def work(self, job, *arguments):
+        """Jobs run one at a time and in order, like those of the link's worker."""
+        self.busy_until = max(self.busy_until, self.world.now + self.world.job_time())
+        self.world.at(self.busy_until, self, job, *arguments)
+
+    def founded(self, action):
+        self.state = action.state
+        self.report_digest()
+
+    def split(self, action):
+        if self.pending and self.pending[0] == action.round:
+            shares = [
+                msgpack.encode((self.id, *self.pending, slot, action.owners)) for slot in range(action.owners)
+            ]
+            self.node.split(action, shares)
+
+    def merge(self, action):
+        assert self.state.key == action.before.key, "merged on top of other weights"
+        self.node.merged(
+            action.entry.key, msgpack.encode((self.id, [msgpack.decode(s) for s in action.shares]))
+        )
+
+    def apply(self, action):
+        assert self.state.key == action.entry.parent, "applied out of order, or twice"
+        before, round = action.before, action.entry.round
+        for slot, part in enumerate(action.parts):
+            owner, shares = msgpack.decode(part)
+            assert owner == before.owners[slot], "a part from the wrong owner"
+            assert [share[0] for share in shares] == [work.island for work in round.work], "a partial mean"
+            for island, number, first, last, share_slot, owners in shares:
+                assert (number, share_slot, owners) == (before.round + 1, slot, len(before.owners)), (
+                    "stale share"
+                )
+                if slot == 0:
+                    self.enter(island, before.next_fragment, first, last)
+            self.checksum = hash((self.checksum, len(part), owner))
+        assert not round or len(action.parts) == (len(before.owners) if round.work else 0), (
+            "parts are missing"
+        )
+        if round and any(id == self.id for id, _ in round.resets):
+            self.poisoned = False
+        self.reach(action.after)
+
+    def enter(self, island, fragment, first, last):
+        held = self.ledger.get((island, fragment), 0)
+        assert held == first or self.world.overruled, (
+            f"steps {first}-{last} follow {held}: lost or merged twice"
+        )
+        self.ledger[island, fragment] = last
+
+    def download(self, donor):
+        session = self.sessions.get(donor)
+        if session and session.carries():
+            source = session.other(self)
+            source.work(self.upload, source)
+        elif self.node.learning:
+            self.world.after(0.5, self, self.download, donor)
+
+    def upload(self, source):
+        if source.state:
+            source.report_digest()
+        copy = (source.state, dict(source.ledger), source.checksum)
+        self.world.after(self.world.delay(), self, self.learnt, source.id, *copy)
+
+    def learnt(self, donor, state, ledger, checksum):
+        if self.node.learnt(donor, state) and state:
+            self.work(self.install, state, ledger, checksum)
+
+    def install(self, state, ledger, checksum):
+        self.ledger, self.checksum = ledger, checksum
+        self.reach(state)
+
+    def reach(self, state):
+        self.state = state
+        if self.pending and self.pending[0] <= state.round:
+            if state.last_round(self.id) == self.pending[0]:
+                self.merged[(self.pending[0] - 1) % FRAGMENTS] = self.pending[2]
+            self.pending = None
+        self.report_digest()
+        self.offer(False)
+
+    def report_digest(self):
+        self.node.applied(self.state.index, self.checksum.to_bytes(8, signed=True))
+
+    def step(self):
+        state = self.state
+        if state and state.started and not self.stopping:
+            self.steps += 1
+            self.node.view.own.vitals = Vitals(self.steps, self.world.pace)
+        self.offer(True)
+        if not self.stopping:
+            self.world.after(self.world.pace * self.world.random.uniform(0.7, 1.5), self, self.step)
+
+    def offer(self, due):
+        state = self.state
+        if not (state and state.started and self.island.trains) or state.closed or self.pending:
+            return
+        if self.stopping:
+            done = all(merged == self.steps for merged in self.merged)
+            self.node.stage = (
+                {"finishing": "finished", "leaving": "left"}[self.stopping] if done else self.stopping
+            )
+            if done:
+                return
+        if due or self.stopping or self.called == state.round + 1:
+            first = self.merged[state.next_fragment]
+            self.pending = (state.round + 1, first, self.steps)
+            work, norm = self.steps - first, math.nan if self.poisoned else 1.0
+            self.node.offer(Offer(state.round + 1, state.clock + 1, work, work, norm))
+
+    def stop(self, how):
+        self.stopping = self.stopping or how
+        self.offer(False)
