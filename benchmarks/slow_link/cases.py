@@ -1,0 +1,76 @@
+"""Every run that the benchmark makes."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Link:
+    mbit: int | None = None
+    round_trip_ms: int = 0
+    loss_percent: float = 0
+
+
+LINKS = {"fast": Link(), "slow": Link(10), "far": Link(10, round_trip_ms=100, loss_percent=1)}
+
+
+@dataclass(frozen=True)
+class Case:
+    work: str
+    method: str
+    lr: float
+    steps: int
+    batch: int
+    """Sequences or images a step, on each island."""
+    islands: int = 2
+    link: str = "fast"
+    seed: int = 0
+
+    @property
+    def name(self):
+        shape = f"{self.islands}x{self.batch}x{self.steps}"
+        return f"{self.work}-{self.method}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
+
+
+GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
+SKERRY = replace(GPT, method="skerry", link="slow")
+SEEDS = (0, 1, 2)
+
+
+def _tuned(case, *rates):
+    return [replace(case, lr=lr) for lr in rates]
+
+
+def _against_ddp(ddp, *other_rates):
+    """DDP at several rates, and Skerry at the rate of `ddp`, which is the best of them."""
+    return [*_tuned(ddp, ddp.lr, *other_rates), replace(ddp, method="skerry", link="slow")]
+
+
+# Methods that exchange at every step learn the same on any link, and would take hours on a slow one. So
+# their loss comes from a fast link, and their pace from the short runs.
+GROUPS = {
+    "headline": [
+        *_tuned(GPT, 2e-3, 4.5e-3),
+        *(replace(case, seed=seed) for seed in SEEDS for case in (GPT, SKERRY)),
+        *_tuned(replace(GPT, method="muon"), 3e-3, 6e-3),
+        replace(GPT, method="powersgd"),
+        replace(GPT, method="torchft", link="slow"),
+        replace(SKERRY, link="far"),
+    ],
+    "pace": [
+        replace(GPT, method="lone", steps=200),
+        replace(GPT, link="slow", steps=8),
+        replace(GPT, method="muon", link="slow", steps=8),
+        replace(GPT, method="powersgd", link="slow", steps=100),
+    ],
+    "islands": [
+        replace(SKERRY, islands=4, batch=6),
+        replace(SKERRY, islands=8, batch=3),
+        *_against_ddp(replace(GPT, islands=4)),
+        *_against_ddp(replace(GPT, islands=8)),
+    ],
+    "others": [
+        *_against_ddp(Case("code", "ddp", lr=2e-3, steps=1000, batch=6), 4e-3),
+        *_against_ddp(Case("images", "ddp", lr=3e-3, steps=2000, batch=32), 1e-3, 1e-2),
+        *_against_ddp(Case("finetune", "ddp", lr=3e-4, steps=400, batch=2), 1e-4),
+    ],
+}

@@ -1,0 +1,88 @@
+"""Runs one case on hosts of its own, and counts the bytes at their interfaces."""
+
+import os
+import secrets
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.slow_link.cases import LINKS, Case
+from testbed.network import Network
+from testbed.process import wait_until
+
+PORT = 29400
+DEADLINE = 2 * 3600
+
+
+@dataclass(frozen=True)
+class Place:
+    index: int
+    size: int
+    own_address: str
+    address: str
+    """Where the first host listens."""
+    port: int
+
+
+@dataclass(frozen=True)
+class Record:
+    losses: list[float]
+    times: list[float]
+    """When each step ended, in seconds from the start of the first."""
+    waited: float
+    """Seconds inside `DiLoCo.step()`."""
+    seconds: float
+    """Until `finish()` returned."""
+    validation_loss: float | None
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    records: list[Record]
+    sent: list[int]
+    """Bytes that each host sent from start to exit, with all headers."""
+    version: int = 1
+
+
+def run_case(case, corpus, torchft_path=None):
+    link = LINKS[case.link]
+    env = {
+        "GLOO_SOCKET_IFNAME": "eth0",
+        "SKERRY_TOKEN": secrets.token_urlsafe(32),
+        "HF_HUB_OFFLINE": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "PYTHONPATH": torchft_path if case.method == "torchft" else os.environ.get("PYTHONPATH"),
+        # Otherwise glibc hands activations back to the kernel, and faults them in again, at every step.
+        "MALLOC_TRIM_THRESHOLD_": 2**30,
+        "MALLOC_MMAP_THRESHOLD_": 2**30,
+    }
+    with Network(case.islands, link.mbit, own_name_is_loopback=False) as network, ExitStack() as stack:
+        if link.round_trip_ms:
+            network[1].delay(link.round_trip_ms // 2)
+        if link.loss_percent:
+            for host in network:
+                host.lose(link.loss_percent)
+        outputs = [network.folder / f"{host.name}.json" for host in network]
+        processes = []
+        for index, host in enumerate(network):
+            place = Place(index, case.islands, host.address, network[0].address, PORT)
+            task = msgspec.json.encode((case, place, str(corpus.resolve()), str(outputs[index]))).decode()
+            command = [sys.executable, "-m", "benchmarks.slow_link.island", task]
+            processes.append(
+                stack.enter_context(host.start(*command, env=env, cwd=Path(__file__).parents[2]))
+            )
+            if index == 0:
+                processes[0].expect("^ready$", DEADLINE)  # The others then find the compiled model cached.
+        wait_until(
+            lambda: any(p.status for p in processes) or all(p.status == 0 for p in processes),
+            case.name,
+            DEADLINE,
+        )
+        for process in sorted(processes, key=lambda p: not p.status):
+            process.succeed()
+        records = [msgspec.json.decode(output.read_bytes(), type=Record) for output in outputs]
+        return Result(case, records, [host.traffic()[0] for host in network])
