@@ -155,6 +155,7 @@ HEALTHY = [
     "[c10d] The IPv6 network addresses of (pod-0, 29500) cannot be retrieved (gai error: -2).\nstep 1 loss "
     "4.17",
     "Warning: Unable to resolve hostname to a (local) address.\n[Gloo] Rank 0 is connected to 1 peer ranks.",
+    "The IPv6 network addresses of (10.0.0.1, 1) cannot be retrieved (Address family for hostname ...)",
     "TensorBoard could not bind to port 6006: Address already in use; trying 6007",
     "wandb: Network error (ConnectionError), entering retry loop. Name or service not known",
     "Traceback (most recent call last):\n  File 'x.py', line 1\nImportError: no flash_attn; using SDPA",

@@ -2,6 +2,7 @@
 
 import sys
 
+from testbed.mpi import open_mpi
 from testbed.needs import need_programs
 from tests.doctor.hosts import DOCTOR, Doctor, causes, island, pairs, rank
 
@@ -48,10 +49,11 @@ def test_under_torchrun_a_firewall_and_the_faults_of_one_host_are_all_named(netw
 
 def test_under_mpirun_there_is_one_report(network):
     need_programs("mpirun.openmpi")
-    (host,) = network(1)
-    mpirun = ("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", 2)
-    report = Doctor(host, {}, *PATIENT, command=(*mpirun, *DOCTOR)).report(0)
-    assert [(each["name"], each["ranks"]) for each in report["hosts"]] == [("h1", 2)]
+    hosts = network(2)
+    report = Doctor(hosts[0], {}, *PATIENT, command=open_mpi(hosts, "-H", "h1,h2", "-np", 2, *DOCTOR)).report(
+        0
+    )
+    assert pairs(report) == [("h1", "h2"), ("h2", "h1")]
 
 
 def test_a_black_hole_for_large_packets_is_sized(network):

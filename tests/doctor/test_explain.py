@@ -85,6 +85,9 @@ def test_the_scripts_own_exception_is_the_cause_of_a_torchrun_failure():
         "\n".join(("Traceback (most recent call last):", *SYMPTOMS, "[rank2]: KeyError: 'x'"))
     )
     assert (found.cause, found.rank) == ("script-error", 2)
+    assert causes("[rank0]: ValueError: x", SYMPTOMS[-1], SPELLINGS["master-unreachable"][3]) == [
+        "script-error"
+    ]
 
 
 def test_a_hang_that_may_be_the_networks_is_not_blamed_on_p2p():
@@ -114,6 +117,8 @@ SAVED = {
         name: lambda text, name=name: text.encode(name)
         for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
     },
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\u00a0").encode(),
     "invalid bytes": lambda text: b"\xff\xfe\x80" + text.encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -111,6 +112,9 @@ def test_a_very_slow_link_lengthens_rounds_and_not_steps(planned):
     "save",
     [
         lambda report: json.dumps(report).encode(),
+        lambda report: "".join(
+            f"0: {part}\n" for part in re.findall(".{1,300}", json.dumps(report))
+        ).encode(),
         lambda report: json.dumps(report, indent=2).replace("\n", "\r\n").encode("utf-16"),
         lambda report: f"\ufeffsrun: job {{7}} queued\n0: {json.dumps(report)}\nsrun: done\n".encode(),
     ],

@@ -1,13 +1,12 @@
 """`skerry doctor`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from skerry.doctor.report import Report
+from skerry.doctor.display import emit
 from skerry.errors import SetupError
 
 
@@ -33,11 +32,7 @@ def doctor(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from skerry.doctor.exam import Exam  # It loads torch, which --help should not wait for.
 
-    def show(report: Report) -> None:
-        sys.stdout.write(f"{report.as_json() if json else report.as_text()}\n")
-        sys.stdout.flush()
-
-    exam = Exam(timeout, folder, show)
+    exam = Exam(timeout, folder, lambda report: emit(report.as_json() if json else report.as_text()))
     status = exam.run()
     if exam.stuck:
         os._exit(status)

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from skerry.doctor.display import show_finding, show_symptom
+from skerry.doctor.display import emit, show_finding, show_symptom
 from skerry.doctor.logfile import scan_log
 from skerry.errors import SetupError
 
@@ -43,10 +43,8 @@ def explain(
         document = {"version": 1, "findings": findings, "unexplained": unexplained}
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     elif findings:
-        print("\n\n".join(map(show_finding, findings)))
+        emit("\n\n".join(map(show_finding, findings)))
     elif unexplained:
-        print(
-            "The job failed:", *(f"  {show_symptom(symptom)}" for symptom in unexplained), _NO_CAUSE, sep="\n"
-        )
+        emit("\n".join(("The job failed:", *(f"  {show_symptom(each)}" for each in unexplained), _NO_CAUSE)))
     else:
-        print("No known fault shows in this log.")
+        emit("No known fault shows in this log.")

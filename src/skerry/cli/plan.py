@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from skerry.cluster.islands import MAX_ISLANDS
 from skerry.compress.method import DEFAULT_EVERY, Method
+from skerry.doctor.display import emit
 from skerry.doctor.plan import make_plan, read_wires
 from skerry.doctor.predict import Job, Wire
 from skerry.doctor.report import MAX_BYTES, Host, Report, read_report
@@ -77,7 +78,7 @@ def plan(
     members, wires = read_wires(report, typed)
     members = [msgspec.structs.replace(host, ranks=ranks or host.ranks) for host in members]
     result = make_plan(job, members, wires, script, report.global_addr)
-    print(msgspec.json.format(msgspec.json.encode(result)).decode() if json else result.as_text())
+    emit(msgspec.json.format(msgspec.json.encode(result)).decode() if json else result.as_text())
 
 
 def _named(text: str) -> list[Host]:

@@ -1,9 +1,16 @@
 """Findings and tables as plain text. Nothing is wrapped, so that a fix can be pasted."""
 
+import sys
 from collections.abc import Sequence
 
 from skerry.cluster.causes import Finding, Symptom
 from skerry.log import printable
+
+
+def emit(text: str) -> None:
+    """Prints in one write, and whatever the terminal's encoding: a log may hold any character."""
+    sys.stdout.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    sys.stdout.flush()
 
 
 def show_finding(found: Finding) -> str:

@@ -166,4 +166,5 @@ def _set_aside_bad_interface() -> list[Finding]:
 
 def _from_fault(message: str, cause: str) -> Finding:
     detail, _, fix = message.partition("\n")
+    fix = fix.replace("SKERRY_INIT_TIMEOUT", "--timeout")  # The doctor has a shorter wait of its own.
     return Finding(cause, "error", detail.removesuffix(f" (cause: {cause})"), fix)

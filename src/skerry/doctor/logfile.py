@@ -31,6 +31,8 @@ _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
 def scan_log(stream: io.BufferedReader) -> LogScan:
     scan, rest = LogScan(Sieve(NEEDLES)), b""
     for block in _as_utf8(_unpacked(stream)):
+        if len(block) < _BLOCK and not rest and b"\n" not in block:
+            block = block.replace(b"\r", b"\n")  # Its lines end in CR alone.
         lines, newline, rest = (rest + block).rpartition(b"\n")
         scan.feed(lines + newline)
         if len(rest) > _BLOCK:

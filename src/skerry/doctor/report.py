@@ -1,6 +1,7 @@
 """What the doctor prints, and what `skerry plan` reads back."""
 
 import json
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -21,8 +22,8 @@ class Link(msgspec.Struct, frozen=True, rename={"source": "from", "target": "to"
 
     source: str
     target: str
-    mbit_per_s: Annotated[float, msgspec.Meta(gt=0)]
-    rtt_ms: Annotated[float, msgspec.Meta(ge=0)]
+    mbit_per_s: Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
+    rtt_ms: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
     @classmethod
     def measured(cls, source: str, target: str, bits_per_second: float, rtt_seconds: float) -> "Link":
@@ -50,7 +51,7 @@ class Report(msgspec.Struct, kw_only=True):
         return any(found.severity == "error" for found in self.findings)
 
     def as_json(self) -> str:
-        """On one line, which a launcher neither splits nor prefixes twice."""
+        """On one line, so that other ranks' output cannot land inside it."""
         return msgspec.json.encode(msgspec.structs.replace(self, findings=self._sorted())).decode()
 
     def as_text(self) -> str:
@@ -91,12 +92,14 @@ def read_report(data: bytes, name: str) -> Report:
             f"{name} has version {version}, and this Skerry reads up to {VERSION}. Upgrade Skerry."
         )
     try:
-        return msgspec.convert(document | {"findings": []}, Report)
+        return msgspec.convert(document | {"findings": []}, Report, strict=False)
     except msgspec.ValidationError as error:
         raise SetupError(f"{name} is not a doctor's report: {error}. {remedy}") from None
 
 
 def _find_document(text: str) -> dict[str, Any] | None:
+    # When srun and mpirun label their output, they also break long lines and label each part.
+    text = re.sub(r"\r?\n *(?:0+: |\[\d+,0\]<stdout>: ?)(?!\{\"version)", "", text)
     start = text.find("{")
     while start >= 0:
         try:

@@ -55,6 +55,8 @@ class LogScan:
         """Takes the next lines, in UTF-8. A line that is split between two blocks may be missed."""
         if b"\x1b" in block:
             block = _COLOUR.sub(b"", block)
+        if b"\xa0" in block:  # A log copied from a web page has no-break spaces.
+            block = block.replace("\u00a0".encode(), b" ")
         lower = block.lower()
         possible = self._sieve(lower)
         wanted = [sign for sign in _SIGNS if sign.weight == Weight.RETRY or sign not in self._hits]

@@ -25,6 +25,8 @@ BLANKS = {
 _STORE = r" \((?P<name>[\w.:-]{1,253}), ?(?P<port>\d+)\)"
 _VERBS = r"(?:reg_mr|reg_dmabuf_mr|create_cq|create_qp)\w*"
 _COMMS = r"nccl|gloo|c10d|tcpstore|rendezvous|torch\.distributed|dist\w+error"
+_NOT_THE_SCRIPTS = rf"{_COMMS}|childfailed|connect|socket|timed? ?out|broken ?pipe|signal|warn|cuda "
+                r"error"
 
 
 def _dialling(address: str, weight: Weight) -> tuple[Sign, ...]:
@@ -61,7 +63,7 @@ CAUSES = {
         "Check it with `getent hosts {name}` on every host. Use the IP address in its place, or add "
         "{name} to /etc/hosts.",
         (
-            Sign(rf"network addresses of{_STORE} cannot be retrieved", RETRY),
+            Sign(rf"network addresses of{_STORE} cannot be retrieved", RETRY, unless="family for hostname"),
             Sign(r"could not resolve hostname (?P<name>[\w.-]{1,253})"),
             Sign(r"error encountered when getting address info"),
             Sign(r"cannot resolve the name (?P<name>[\w.-]{1,253})", RETRY),
@@ -105,7 +107,7 @@ CAUSES = {
         "reach.",
         "Give the container the host's network: docker run --network host (Kubernetes: hostNetwork: true). "
         "If it has that already, keep ranks off the bridge: export NCCL_SOCKET_IFNAME=^docker,lo "
-        "GLOO_SOCKET_IFNAME={interface}",
+        "GLOO_SOCKET_IFNAME={interface}. Hosts on different private networks should be separate islands.",
         (
             *_dialling(r"172\.17\.\d+\.\d+", Weight.PROOF),
             Sign(
@@ -369,11 +371,12 @@ CAUSES = {
         "The script raised an exception, and the other ranks failed because that one had gone.",
         "Mend the error on this line; its traceback is just above it.",
         (
+            # torch prefixes an exception with its rank only if nothing has caught it.
+            Sign(r"\]: [\w.]*[a-z]error: ", LIKELY, where=r"\[rank\d+\]: [\w.]*error: ", unless=_NOT_THE_SCRIPTS, needs="failure"),
             Sign(
                 r"error: (?<=[a-z]error: )",
                 LAST_RESORT,
-                unless=rf"{_COMMS}|childfailed|connect|socket|timed? ?out|broken ?pipe|signal|warn|cuda "
-                r"error",
+                unless=_NOT_THE_SCRIPTS,
                 needs="traceback",
             ),
         ),
