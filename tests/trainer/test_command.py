@@ -15,12 +15,14 @@ OUT = Path("out")
 
 def test_two_islands_learn_end_equal_and_can_be_sampled(skerry, text):
     run = skerry(
-        "train", "--data", text, "--islands", 2, "--steps", 120, "--every", 20, *small(eval_every=50)
+        "train", "--data", text, "--islands", 2, "--steps", 400, "--every", 20, *small(eval_every=50)
     )
     output = run.succeed(240)
     first, second = summary(OUT), summary(OUT / "island-1")
     assert (OUT / "model.safetensors").read_bytes() == (OUT / "island-1/model.safetensors").read_bytes()
-    assert first["val_loss"] == second["val_loss"] < 0.65 * math.log(len(set(PROSE)))
+    held_out = PROSE[-3000:]
+    without_context = sum(-math.log(held_out.count(c) / 3000) for c in held_out) / 3000
+    assert first["val_loss"] == second["val_loss"] < without_context - 0.2
     assert first["train_loss"] != second["train_loss"]
     assert (first["islands"], first["resumed_from"]) == (2, None)
     assert min(first["sent_bytes"], first["received_bytes"], first["rounds"], first["seconds"]) > 0
