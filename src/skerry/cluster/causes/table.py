@@ -25,8 +25,7 @@ BLANKS = {
 _STORE = r" \((?P<name>[\w.:-]{1,253}), ?(?P<port>\d+)\)"
 _VERBS = r"(?:reg_mr|reg_dmabuf_mr|create_cq|create_qp)\w*"
 _COMMS = r"nccl|gloo|c10d|tcpstore|rendezvous|torch\.distributed|dist\w+error"
-_NOT_THE_SCRIPTS = rf"{_COMMS}|childfailed|connect|socket|timed? ?out|broken ?pipe|signal|warn|cuda "
-                r"error"
+_NOT_THE_SCRIPTS = rf"{_COMMS}|childfailed|connect|socket|timed? ?out|broken ?pipe|signal|warn|cuda error"
 
 
 def _dialling(address: str, weight: Weight) -> tuple[Sign, ...]:
@@ -372,7 +371,13 @@ CAUSES = {
         "Mend the error on this line; its traceback is just above it.",
         (
             # torch prefixes an exception with its rank only if nothing has caught it.
-            Sign(r"\]: [\w.]*[a-z]error: ", LIKELY, where=r"\[rank\d+\]: [\w.]*error: ", unless=_NOT_THE_SCRIPTS, needs="failure"),
+            Sign(
+                r"\]: [\w.]*[a-z]error: ",
+                LIKELY,
+                where=r"\[rank\d+\]: [\w.]*error: ",
+                unless=_NOT_THE_SCRIPTS,
+                needs="failure",
+            ),
             Sign(
                 r"error: (?<=[a-z]error: )",
                 LAST_RESORT,
