@@ -97,3 +97,12 @@ def test_what_cannot_work_fails_at_once(env, arguments, words, monkeypatch, tmp_
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)
     with pytest.raises(skerry.SetupError, match=words):
         skerry.init(**arguments)
+
+
+@pytest.mark.parametrize(("chosen", "answer"), [(None, "True"), (1, "False")])
+def test_torchruns_single_thread_is_not_taken_for_the_users_choice(spawn, chosen, answer):
+    ask = "from skerry.cluster.cores import *; print(f'{one_thread_is_torchruns_choice()}\\n', end='')"
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python"]
+    assert (
+        spawn(*torchrun, *python(ask), env={"OMP_NUM_THREADS": chosen}).succeed().split().count(answer) == 2
+    )

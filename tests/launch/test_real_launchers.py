@@ -1,10 +1,10 @@
 """One unchanged script under real launchers. Every host's own name resolves to 127.0.1.1."""
 
-import os
 import sys
 
 import pytest
 
+from skerry.cluster.cores import usable_cores
 from testbed import Network, missing_for_network
 from testbed.mpi import OPEN_MPI, mpich, open_mpi
 from testbed.needs import need, need_modules, need_programs
@@ -66,8 +66,12 @@ def test_open_mpi_in_blocks_without_mpi4py_from_a_login_host(network, without_mp
 def test_mpich_round_robin(network):
     need_programs("mpiexec.mpich")
     hosts = network(2)
-    job = hosts[0].start(*mpich(hosts, "-iface", "eth0", "-hosts", "h1,h2", "-n", 3, *RANK))
-    assert check_island(reports(job.succeed()), ["h1", "h1", "h2"]) == [0, 2, 1]
+    job = hosts[0].start(
+        *mpich(hosts, "-iface", "eth0", "-hosts", "h1,h2", "-n", 3, *RANK), env={"OMP_NUM_THREADS": None}
+    )
+    found = reports(job.succeed())
+    assert check_island(found, ["h1", "h1", "h2"]) == [0, 2, 1]
+    assert [r["threads"] for r in found] == [max(1, usable_cores() // 2)] * 2 + [usable_cores()]
 
 
 def test_two_jobs_on_one_host_share_its_cores_and_no_port(network):
@@ -78,7 +82,7 @@ def test_two_jobs_on_one_host_share_its_cores_and_no_port(network):
     for job in jobs:
         found = reports(job.succeed())
         check_island(found, ["h1", "h1"])
-        assert all(r["threads"] <= max(1, len(os.sched_getaffinity(0)) // 2) for r in found)
+        assert [r["threads"] for r in found] == [max(1, usable_cores() // 2)] * 2
 
 
 def test_ipv6_only(network):

@@ -40,6 +40,10 @@ class Launcher:
     """How to hand MASTER_ADDR to every rank."""
 
 
+def _four(prefix: str) -> tuple[str, str, str, str]:
+    return f"{prefix}_RANK", f"{prefix}_SIZE", f"{prefix}_LOCAL_RANK", f"{prefix}_LOCAL_SIZE"
+
+
 _HYDRA = ("PMI_RANK PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 _GENV = "mpiexec -genv MASTER_ADDR {}"
 
@@ -48,16 +52,16 @@ LAUNCHERS = (
     Launcher(
         "openmpi",
         "OMPI_COMM_WORLD_RANK",
-        *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+        *_four("OMPI_COMM_WORLD"),
         job="PMIX_NAMESPACE OMPI_MCA_ess_base_jobid",
         passes="mpirun -x MASTER_ADDR={}",
     ),
     Launcher(
         "mvapich",
         "MV2_COMM_WORLD_RANK",
-        *(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+        *_four("MV2_COMM_WORLD"),
         job="MPIRUN_ID",
-        passes=f"mpirun_rsh ... MASTER_ADDR={{0}} python, or {_GENV.format('{0}')}",
+        passes="mpirun_rsh ... MASTER_ADDR={0} python, or mpiexec -genv MASTER_ADDR {0}",
     ),
     Launcher("intelmpi", "I_MPI_HYDRA_TOPOLIB", *_HYDRA, passes=_GENV),
     Launcher("mpich", "MPI_LOCALRANKID", *_HYDRA, passes=_GENV),
@@ -71,7 +75,7 @@ LAUNCHERS = (
     Launcher(
         "lsf",
         "JSM_NAMESPACE_RANK",
-        *(f"JSM_NAMESPACE_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+        *_four("JSM_NAMESPACE"),
         job="PMIX_NAMESPACE LSB_JOBID",
         passes="jsrun -E MASTER_ADDR={}",
     ),

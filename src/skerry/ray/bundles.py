@@ -69,7 +69,7 @@ def place(
     bundles: Sequence[Mapping[str, float]], *, strategy: str = "PACK", timeout: float = 120
 ) -> PlacementGroup:
     """A placement group that is ready. If that takes over `timeout` seconds, the request is withdrawn."""
-    group = ray.util.placement_group([dict(bundle) for bundle in bundles], strategy=strategy)
+    group: PlacementGroup = ray.util.placement_group([dict(bundle) for bundle in bundles], strategy=strategy)
     try:
         _await_placement(group, timeout)
     except BaseException:

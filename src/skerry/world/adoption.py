@@ -14,7 +14,7 @@ def adopt(device: torch.device, proposal: int) -> tuple[Seat, torch.device, int]
     """The seat and device of this rank, and rank 0's proposal. The group's rank order stays as it is."""
     rank, size = dist.get_rank(), dist.get_world_size()
     if device.type == "cuda" and device.index is None:
-        device = dist.group.WORLD.bound_device_id or _local_gpu(rank)  # type: ignore[union-attr]
+        device = dist.group.WORLD.bound_device_id or _local_gpu(rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     host = xxhash.xxh64_intdigest(f"{socket.gethostname()} {machine()}".encode()) >> 1

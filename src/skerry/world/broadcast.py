@@ -4,11 +4,16 @@ Run as a script, it tries one of them in a child process. MPI libraries abort or
 launcher; and a rank that had started MPI itself would, after an exception, wait for ever in MPI_Finalize.
 """
 
+import contextlib
 import ctypes
 import importlib
 import os
+import re
 import socket
 import sys
+from pathlib import Path
+
+import psutil
 
 
 def by_pmi(rank: int, note: str) -> str:
@@ -55,11 +60,22 @@ class _Text(ctypes.Structure):
     _fields_ = (("type", ctypes.c_uint16), ("value", ctypes.c_char_p))
 
 
+def _pmix_library() -> str:
+    """The launcher's own copy, which may lie outside the loader's path."""
+    for parent in psutil.Process().parents():
+        with contextlib.suppress(OSError):
+            if found := re.search(
+                r"/.*/libpmix\.so[.\d]*$", Path(f"/proc/{parent.pid}/maps").read_text(), re.M
+            ):
+                return found[0]
+    return "libpmix.so.2"
+
+
 def by_pmix() -> str:
     """The name of rank 0's host, which Open MPI's launcher knows."""
     if not os.environ.get("PMIX_NAMESPACE"):
         raise OSError("the launcher offers no PMIx server")
-    library, process, found = ctypes.CDLL("libpmix.so.2"), _Process(), ctypes.POINTER(_Text)()
+    library, process, found = ctypes.CDLL(_pmix_library()), _Process(), ctypes.POINTER(_Text)()
     nothing, pmix_string = (None, ctypes.c_size_t(0)), 3
     if library.PMIx_Init(ctypes.byref(process), *nothing):
         raise OSError("the PMIx server does not answer")

@@ -2,6 +2,7 @@
 
 import importlib
 import socket
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,7 +35,7 @@ def visible_gpus(device: torch.device) -> tuple[Gpu, ...]:
         )
     gpus = []
     for index in range(count) if device.index is None else [device.index]:
-        about = torch.cuda.get_device_properties(index)
+        about: Any = torch.cuda.get_device_properties(index)
         bus = f"{about.pci_domain_id:04x}:{about.pci_bus_id:02x}:{about.pci_device_id:02x}"
         gpus.append(Gpu(index, str(about.uuid), bus))
     return tuple(gpus)

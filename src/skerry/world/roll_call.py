@@ -64,8 +64,10 @@ def _sign(store: dist.Store, name: str, caller: Caller) -> tuple[dist.Store, int
 def _answer(meeting: Meeting, caller: Caller, timeout: float) -> tuple[dist.Store, int]:
     """Signs the current sheet and waits for its verdict. A restarted leader opens a new sheet."""
     store, name, signed = meeting.store, "", None
+    # However many callers there are, together they poll the store about 2,000 times a second at most.
+    pace = min(5, max(0.005, caller.size / 2000))
     # The leader may have come later, and its verdict names the missing ranks.
-    wait, unled = Wait(2 * timeout + _CLASH_PATIENCE), Wait(timeout)
+    wait, unled = Wait(2 * timeout + _CLASH_PATIENCE, pace), Wait(timeout, pace)
     while True:
         if (meeting.reused or not signed) and store.check([_SHEET]):
             current = store.get(_SHEET).decode(errors="replace")
@@ -87,7 +89,10 @@ def _answer(meeting: Meeting, caller: Caller, timeout: float) -> tuple[dist.Stor
 
 def _read_new(sheet: dist.Store, callers: list[Caller]) -> bool:
     keys = [f"entry/{ticket + 1}" for ticket in range(len(callers), sheet.add("tickets", 0))]
-    if not keys or not sheet.check(keys):
+    # A caller may have its ticket and not yet its entry. Those before it need not wait.
+    while keys and not sheet.check(keys):
+        del keys[len(keys) // 2 :]
+    if not keys:
         return False
     for entry in sheet.multi_get(keys):
         try:
@@ -144,7 +149,7 @@ def linger(done: Callable[[], bool], seconds: float) -> None:
 def _leave_together(sheet: dist.Store, leads: bool) -> None:
     """The store ends with its leader, so the leader goes last."""
     if leads:
-        linger(lambda: sheet.add("told", 0) + 1 >= sheet.add("tickets", 0), 5)
+        linger(lambda: sheet.add("told", 0) + 1 >= sheet.add("tickets", 0), 8)
     else:
         sheet.add("told", 1)
 

@@ -20,7 +20,6 @@ from skerry.world.adoption import adopt
 from skerry.world.assembly import Assembly, assemble
 from skerry.world.devices import choose_backend, parse_device
 from skerry.world.group import create_group, create_mpi_group
-from skerry.world.nccl_trial import settle_nccl
 from skerry.world.slow_link import watch_links
 from skerry.world.store import Meeting
 from skerry.world.world import World
@@ -112,6 +111,8 @@ def _start(
         device = torch.device("cuda", seat.gpu)
     export(_variables(assembly, placement))
     if "nccl" in assembly.caller.backend:
+        from skerry.world.nccl_trial import settle_nccl  # Jobs on CPUs need not load it.
+
         master = assembly.meeting.host
         settle_nccl(
             assembly.store,

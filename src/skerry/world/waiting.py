@@ -12,7 +12,8 @@ _Result = TypeVar("_Result")
 class Wait:
     """Paces a polling loop. torch's own blocking calls would ignore signals and print nothing."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, shortest: float = 0.005) -> None:
+        self._shortest = shortest
         self._start, self._seconds, self._next_report = time.monotonic(), seconds, 5.0
 
     @property
@@ -23,7 +24,7 @@ class Wait:
         """Sleeps a little, longer as the wait grows. False once the deadline has passed."""
         if self.elapsed >= self._seconds:
             return False
-        time.sleep(min(0.5, 0.005 + self.elapsed / 20))
+        time.sleep(self._shortest + min(0.5, self.elapsed / 20))
         return True
 
     def report_due(self) -> bool:

@@ -1,0 +1,43 @@
+import re
+import sys
+
+from testbed.mpi import open_mpi
+from testbed.needs import need_programs
+
+TRAIN = """
+import hashlib, torch, skerry
+
+world = skerry.init()
+torch.manual_seed(100 * world.island + world.rank)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+diloco = skerry.DiLoCo(model, every=5)
+while diloco.steps < 80:
+    # Each island sees only half of the inputs, so neither could learn all the weights alone.
+    x = torch.randn(32, 8) * (torch.arange(8) % 2 == world.island)
+    optimizer.zero_grad()
+    (model(x) - x.sum(1, keepdim=True)).square().mean().backward()
+    optimizer.step()
+    diloco.step()
+diloco.finish()
+weights = model.module.weight.detach()
+digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
+print(f"weights {digest} off by {(weights - 1).abs().max():.3f}\\n", end="")
+"""
+
+
+def test_an_mpirun_island_and_a_torchrun_island_train_one_model(network, tmp_path):
+    need_programs("mpirun.openmpi")
+    hosts, script = network(3), tmp_path / "train.py"
+    script.write_text(TRAIN)
+    run = {"GLOBAL_ADDR": "h1", "GLOBAL_PORT": 5565, "GLOBAL_WORLD_SIZE": 2, "SKERRY_TOKEN": "a" * 48}
+    passed = [part for name in [*run, "GLOBAL_RANK"] for part in ("-x", name)]
+    mpirun = open_mpi(hosts, "-H", "h1,h2", "-np", 2, *passed, sys.executable, script)
+    islands = [
+        hosts[0].start(*mpirun, env=run | {"GLOBAL_RANK": 0}),
+        hosts[2].start("torchrun", "--standalone", script, env=run | {"GLOBAL_RANK": 1}),
+    ]
+    found = re.findall(r"weights (\w+) off by ([\d.]+)", "".join(island.succeed(240) for island in islands))
+    assert len(found) == 3
+    assert len(set(found)) == 1
+    assert float(found[0][1]) < 0.3
