@@ -35,7 +35,7 @@ SHAPES = {
     "llama-1b": Shape("llama", layers=22, heads=32, kv_heads=4, width=2048, hidden=5632, context=2048),
 }
 
-DEMO_STEPS = 1000
+DEMO_STEPS = 800
 """With no data given: about a minute for two islands on two cores."""
 
 GPT2_TOKENIZER = "openai-community/gpt2"
