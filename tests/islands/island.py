@@ -133,7 +133,8 @@ def main(settings):
             status = diloco.status()
             owners = sum(island.owner for island in status.islands)
             say(
-                f"step {diloco.steps} round {status.round} islands {len(status.islands)} owners {owners} at {time.time():.3f} batch {batch[0]}"
+                f"step {diloco.steps} round {status.round} islands {len(status.islands)} "
+                f"owners {owners} batch {batch[0]}"
             )
     if settings.save:
         torch.save(diloco.state_dict(), settings.save)

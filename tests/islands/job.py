@@ -61,6 +61,12 @@ def result(island):
 
 
 def agree(islands, below=0.1):
+    wait_until(
+        lambda: any(island.status for island in islands) or all(island.status == 0 for island in islands),
+        lambda: "the end of:\n" + "\n\n".join(map(log, islands)),
+        180,
+    )
+    assert not any(island.status for island in islands), "\n\n".join(map(log, islands))
     results = [result(island) for island in islands]
     assert len({one["hash"] for one in results}) == 1, results
     assert results[0]["loss"] < below, results

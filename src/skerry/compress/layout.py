@@ -92,8 +92,8 @@ class Recipe(Struct, frozen=True):
     def difference(self, run: "Recipe") -> str | None:
         """The first way in which this island differs from the run."""
         for key in sorted({*self.signature, *run.signature}):
-            if (mine := self.signature.get(key)) != (theirs := run.signature.get(key)):
-                return f"This island has a different {key}: {mine or 'none'} here, and {theirs or 'none'} in the run."
+            if (mine := self.signature.get(key, "none")) != (theirs := run.signature.get(key, "none")):
+                return f"This island has a different {key}: {mine} here, and {theirs} in the run."
         for own, other in zip_longest(self.tensors, run.tensors):
             if own != other:
                 return (

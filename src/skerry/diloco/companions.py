@@ -27,7 +27,7 @@ def by_name(state: Any) -> dict[str, Any]:
     for name, thing in named.items():
         if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             raise SetupError(
-                f"state[{name!r}] is a {type(thing).__name__}, which lacks state_dict() or load_state_dict(). "
+                f"state[{name!r}] is a {type(thing).__name__}, with no state_dict() or load_state_dict(). "
                 'Pass the objects themselves, as in state={"optimizer": optimizer}.'
             )
     return named
@@ -49,7 +49,7 @@ class Companions:
         return bool(self._state)
 
     def lend(self, steps: int) -> IO[bytes] | None:
-        """A bundle on rank 0, with whole tensors under their parameters' names, so that any shape can take it."""
+        """A bundle on rank 0, with whole tensors under their parameters' names, for any shape to take."""
         from skerry.checkpoint import contents
 
         writer = bundle.Writer() if self._crew.rank == 0 else None

@@ -71,6 +71,7 @@ class DiLoCo:
         self._steps, self._resumed_from, self._finished = 0, None, False
         self._pace, self._stop = Pace(timeouts, every), StopSignal()
         self._rounds: Rounds | None = None
+        self._weights: Weights | None = None
         self._link: Handle | None = None
         self._keeper: Keeper | None = None
         self._save_every = 0
@@ -82,7 +83,7 @@ class DiLoCo:
             self._link = Handle() if run and self._crew.rank == 0 else None
             saved = self._resume(checkpoints, model, named, run) if checkpoints else {}
             if run:
-                weights = Weights(model, self._crew)
+                weights = self._weights = Weights(model, self._crew)
                 signature = {
                     str(k): str(v) for k, v in getattr(models.unwrap(model), "skerry_signature", {}).items()
                 }
@@ -154,10 +155,15 @@ class DiLoCo:
 
     def state_dict(self) -> dict[str, Any]:
         """The clock and, on rank 0 of a running job, the shared weights and outer state."""
-        with self._closing_on_error():
-            outer = self._rounds.export() if self._rounds else {}
-        run = self._rounds.run if self._rounds else ""
-        return {"format": STATE_FORMAT, "steps": self.steps, "run": run, "outer": outer}
+        state = {"format": STATE_FORMAT, "steps": self.steps, "run": "", "model": "", "outer": {}}
+        if self._rounds and not self._finished:
+            state["run"] = self._rounds.run
+            if self._link and self._weights:
+                state |= {
+                    "model": self._weights.fingerprint(),
+                    "outer": bundle.Reader(self._link.copy()).mapped(),
+                }
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from rank 0's `state`. In a run, all islands move to the newest state that any loads."""
@@ -174,11 +180,12 @@ class DiLoCo:
             self._steps, self._rounds = steps, None
             return
         with self._closing_on_error():
-            steps, run = self._crew.agree((steps, run), tuple[int, str])
+            with_model = bool(self._weights and state.get("model") == self._weights.fingerprint())
+            steps, run, with_model = self._crew.agree((steps, run, with_model), tuple[int, str, bool])
             if run == self._rounds.run:  # The living run holds all that the state does, and more.
                 self._rounds.steps = max(steps, self._rounds.clock)
             else:
-                self._rounds.restore(steps, state.get("outer", {}))
+                self._rounds.restore(steps, state.get("outer", {}), with_model)
 
     def _resume(
         self, settings: "Checkpoints", model: nn.Module, state: dict[str, Any], run: Run | None
@@ -196,7 +203,7 @@ class DiLoCo:
     def _join(self, parts: Parts, start: local.Start, saved: dict[str, Tensor]) -> None:
         assert start.recipe is not None
         file = parts.weights.pack(saved)
-        # Another island's checkpoint also holds that island's unmerged progress, which it will hand in itself.
+        # Another island's checkpoint also holds its unmerged progress, which it will hand in itself.
         keep = 0.0 if self._keeper and self._keeper.borrowed else None
         if parts.link:
             parts.link.send(start, file)

@@ -9,7 +9,7 @@ from skerry.protocol.status import Status
 from skerry.protocol.timeouts import Timeouts
 
 BRIEF = 0.2
-"""Rounds that take less training than this, in seconds, are quicker than any link, and so worth a short wait."""
+"""Rounds of fewer seconds than this are quicker than any link, and so worth a short wait."""
 CREDIT, CREDIT_RATE = 5.0, 0.01
 """All such waits together get this many seconds, and this share of the run's time."""
 LONGEST, LONGEST_AT_FIRST = 1.0, 3.0
@@ -60,8 +60,8 @@ class Pace:
         if self._late_rounds == 3:
             self._say_once(
                 f"Exchanges take longer than the steps between them, so rounds now last about "
-                f"{self._every * steps_taken // steps_meant} steps instead of {self._every}. Training does not "
-                "wait. If the loss suffers, lower Method.bits or use a faster link.",
+                f"{self._every * steps_taken // steps_meant} steps instead of {self._every}. Training "
+                "does not wait. If the loss suffers, lower Method.bits or use a faster link.",
                 "lengthened",
             )
 
@@ -96,8 +96,8 @@ class Pace:
         whom = (status and status.waiting) or "the other islands"
         if now - self._progress_at > limit:
             raise LinkError(
-                f"The run has made no progress for {limit:g} s (Timeouts.stalled). {doing}, this island waited "
-                f"for {whom}. Restart what is missing, or restart every island from its checkpoint."
+                f"The run has made no progress for {limit:g} s (Timeouts.stalled). {doing}, this island "
+                f"waited for {whom}. Restart what is missing, or every island from its checkpoint."
             )
         if now > self._remind_at:
             self._remind_at = now + REMINDER_SECONDS * (1 if now - self._progress_at < 60 else 6)

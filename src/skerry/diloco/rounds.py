@@ -1,4 +1,4 @@
-"""The ranks' part in the run. Rank 0 hears from the link process, and all ranks act on it at the same step."""
+"""The ranks' part in the run. Rank 0 hears the link process, and all ranks act at the same step."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from skerry import sampler
 from skerry.compress.layout import Pieces, Recipe
+from skerry.compress.outer import closing
 from skerry.diloco.companions import Companions
 from skerry.diloco.crew import Crew, SharedBundle
 from skerry.diloco.pace import Pace
@@ -60,6 +61,7 @@ class Rounds:
         self._offered: _Offered | None = None
         self._stage: Stage = "training"
         self._damaged = self._repairing = False
+        self._model_of: int | None = None
         self._exported: list[IO[bytes] | None] = []
         self._told: tuple[object, float] = (None, 0.0)
 
@@ -107,8 +109,12 @@ class Rounds:
         file = self._exported.pop() if self._exported else None
         return bundle.Reader(file).mapped() if file else {}
 
-    def restore(self, steps: int, saved: Mapping[str, Tensor]) -> None:
-        """Moves the whole run to a saved state, unless it is further on already."""
+    def restore(self, steps: int, saved: Mapping[str, Tensor], with_model: bool) -> None:
+        """Moves the whole run to a saved state, unless it is further on already.
+
+        `with_model` says that the model holds the weights that it had then, unmerged progress included.
+        """
+        self._model_of = steps if with_model else None
         file = self._weights.pack(saved, frozen=False) if steps > self.clock else None
         self.steps = max(steps, self.clock)
         if steps <= self.clock:
@@ -120,6 +126,7 @@ class Rounds:
                 self._offered = _Offered(self._round + 1, steps, 0, 0, [])
                 self._send(local.Update(Offer(self._round + 1, steps, 0, 1, 0.0, restore=True), []), file)
             self._wait("Restoring")
+        self._model_of = None
 
     def _interval(self, ahead: int = 0) -> int:
         """Steps before the next round. A turn through all the fragments takes `every`."""
@@ -156,7 +163,8 @@ class Rounds:
         fragment = self._round % len(self._fragments)
         steps, weight = self._unmerged[fragment]
         weight = max(1, weight) if steps else 0
-        sent = self._weights.update(self._fragments[fragment], self._recipe.method) if steps else []
+        method = self._recipe.method if self._stage == "training" else closing(self._recipe.method)
+        sent = self._weights.update(self._fragments[fragment], method) if steps else []
         pieces = [piece for own in self._crew.gather(sent, Pieces) for piece in own]
         self._offered = _Offered(self._round + 1, self.steps, steps, weight, sent)
         self._pace.offered()
@@ -244,7 +252,8 @@ class Rounds:
         elif offered and order.keep < 1:
             offered.sent = []  # Should it be merged after all, the model no longer holds it.
         if order.has_weights:
-            self._weights.adopt(SharedBundle(self._crew, bundle.Reader(file) if file else None), order.keep)
+            keep = None if order.clock == self._model_of else order.keep
+            self._weights.adopt(SharedBundle(self._crew, bundle.Reader(file) if file else None), keep)
         if order.reset:
             self._parts.companions.forget()
         self.run, self._repairing = order.run, self._repairing and order.keep > 0

@@ -1,7 +1,7 @@
 """The island's copy of the shared weights, divided among its ranks, and what rounds do to the model.
 
 An update is the model minus this copy. When its round commits, the model gains the step and loses what was
-sent. All else stays in the model and leaves with the next update: what quantisation dropped, the progress made
+sent. All else stays in the model and leaves with the next update: what quantisation dropped, progress made
 while the round was in flight, and the whole update if the round went ahead without it.
 """
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import IO
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from skerry.compress import codec
@@ -117,7 +118,7 @@ class Weights:
         return pieces
 
     def advance(self, steps: Pieces, sent: Pieces, alone: bool) -> None:
-        """Applies a round. A lone island's model is left exactly as it is, and the shared weights follow it."""
+        """Applies a round. A lone island's model is left as it is, and the shared weights follow it."""
         own, step_of = {box.tensor: data for box, data in sent}, {box.tensor: data for box, data in steps}
         for index, local, piece in self._each(sorted(step_of)):
             spec, step = self.specs[index], step_of[index]
@@ -139,6 +140,10 @@ class Weights:
     def intact(self, hashes: Mapping[int, bytes]) -> bool:
         places = ((self._pieces[index].place, shared) for index, shared in self._shared.items())
         return all(checksum(shared) == hashes[place] for place, shared in places if place in hashes)
+
+    def fingerprint(self) -> str:
+        """Of this rank's part of the model."""
+        return xxhash.xxh3_64_hexdigest(b"".join(checksum(models.local(t).cpu()) for t, _ in self._live()))
 
     def reset(self) -> None:
         """Sets the model to the shared weights."""

@@ -163,8 +163,8 @@ class Driver:
         if waited > limit:
             self.fail(
                 LinkError(
-                    f"Gave up after {limit:g} s of waiting for {waiting}. Check that the other islands run, that "
-                    f"one has GLOBAL_RANK=0, and that port {self._start.run.port} is open on its host; "
+                    f"Gave up after {limit:g} s of waiting for {waiting}. Check that the other islands run, "
+                    f"that one has GLOBAL_RANK=0, and that port {self._start.run.port} is open on its host; "
                     "`skerry doctor` tests the way there. To wait longer, set SKERRY_START_TIMEOUT."
                 )
             )
@@ -234,8 +234,8 @@ class Driver:
             text = {
                 "joined": f"{event.island} joined ({event.reason}).",
                 "left": f"{event.island} left: {event.reason}.",
-                "reset": f"{event.island} was left out of round {event.round}, and reset to the shared weights: "
-                f"{event.reason}.",
+                "reset": f"{event.island} was left out of round {event.round}, and reset to the shared "
+                f"weights: {event.reason}.",
                 "coordinator": f"{event.island} is now the coordinator: it {event.reason}.",
             }[event.kind]
             log.log(logging.WARNING if event.kind in ("left", "reset") else logging.INFO, "%s", text)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from skerry.link.replica import Replica
 
 KEPT_TURNS = 2
-"""After missing n > 2 turns an island keeps 2/n of its unmerged progress: the others have learnt most of it too."""
+"""After missing n turns an island keeps 2/n of its unmerged progress: the others learnt most of it too."""
 
-Tell = Callable[[local.Order, IO[bytes] | None], None]
+Tell = Callable[[local.Notice, IO[bytes] | None], None]
 
 
 class Feed:
@@ -83,8 +83,11 @@ class Feed:
         self._stale = self._discard = True
         self._catch_up()
 
-    def export(self) -> None:
-        self._worker.run(lambda replica: replica.export(("shared", "momentum", "residual")), self._exported)
+    def export(self, aside: bool) -> None:
+        self._worker.run(
+            lambda replica: replica.export(("shared", "momentum", "residual")),
+            lambda file: self._tell(local.Copy(), file) if aside else self._exported(file),
+        )
 
     def _exported(self, file: IO[bytes]) -> None:
         # A checkpoint's own weights and its shared ones must be of the same round.

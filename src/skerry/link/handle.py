@@ -11,9 +11,12 @@ import threading
 from pathlib import Path
 from typing import IO
 
+from skerry.errors import LinkError
 from skerry.link import local
 from skerry.log import log, printable
 from skerry.protocol.status import Status
+
+COPY_SECONDS = 900.0
 
 Received = tuple[local.Order, IO[bytes] | None]
 
@@ -23,6 +26,7 @@ class Handle:
         self.status: Status | None = None
         self._owner = os.getpid()
         self._orders: queue.SimpleQueue[Received] = queue.SimpleQueue()
+        self._copies: queue.SimpleQueue[IO[bytes] | None] = queue.SimpleQueue()
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -51,6 +55,14 @@ class Handle:
                 received.append(self._orders.get_nowait())
         return received
 
+    def copy(self) -> IO[bytes]:
+        """A bundle of the shared weights and outer state. The other ranks need not take part."""
+        self.send(local.WantExport(aside=True))
+        with contextlib.suppress(queue.Empty):
+            if file := self._copies.get(timeout=COPY_SECONDS):
+                return file
+        raise LinkError(f"This island's link process died, or gave no outer state within {COPY_SECONDS:g} s.")
+
     def close(self, grace: float = 0.0) -> None:
         if os.getpid() != self._owner:
             return
@@ -69,12 +81,15 @@ class Handle:
         if self._process.returncode == -9:
             reason += " If nobody killed it, the host ran out of memory: it needs 8 bytes a parameter."
         self._orders.put((local.Failure(reason), None))
+        self._copies.put(None)
 
     def _route(self, notice: local.Notice, file: IO[bytes] | None) -> None:
         if isinstance(notice, local.News):
             self.status = notice.status
         elif isinstance(notice, local.Note):
             log.log(notice.level, "%s", printable(notice.text))
+        elif isinstance(notice, local.Copy):
+            self._copies.put(file)
         else:
             self._orders.put((notice, file))
 

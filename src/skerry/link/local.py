@@ -53,7 +53,8 @@ class Progress(_Local, frozen=True):
 
 
 class WantExport(_Local, frozen=True):
-    pass
+    aside: bool = False
+    """Answer rank 0 alone, with Copy, rather than all ranks with Exported."""
 
 
 class WantRebase(_Local, frozen=True):
@@ -138,7 +139,11 @@ class News(_Local, frozen=True):
     status: Status
 
 
-Notice = Order | Note | News
+class Copy(_Local, frozen=True):
+    """Comes with a bundle of the shared weights and outer state, which may be ahead of the ranks."""
+
+
+Notice = Order | Note | News | Copy
 
 _In = TypeVar("_In")
 

@@ -95,11 +95,11 @@ class Mesh:
         except Error as error:
             raise SetupError(
                 f"GLOBAL_PORT={self._run.port} is in use or not allowed on this host (cause: port-in-use), "
-                "and no island of this run answers there. Stop what holds it, or choose another port on every island."
+                "and no island of this run answers there. Stop what holds it, or choose another port for all."
             ) from error
 
     async def _call_address(self) -> None:
-        """Members never stop calling the run's address, so a restarted island 0 is found by the living run."""
+        """Members never stop calling the run's address, so that they find a restarted island 0."""
         while self._at_address != self._me.id:
             if self._at_address not in self.sessions:
                 try:
@@ -124,7 +124,7 @@ class Mesh:
         self._dialling.discard(id)
 
     async def _probe(self, session: Session, address: str) -> None:
-        """Finds out whether a peer accepts connections, and so can own tensors and succeed the coordinator."""
+        """Finds out whether a peer accepts connections, and so can own tensors and take over."""
         for _ in range(2):
             if session.island.id in self._node.view.addresses or session.closed.is_set():
                 return
@@ -192,7 +192,7 @@ class Mesh:
             await self._carry(session, stream)
 
     def _agree(self, mine: wire.Hello, theirs: wire.Hello, caller: bool) -> bool:
-        """Whether the two belong together. If not, a newcomer gives way to a run, and else the caller does."""
+        """Whether the two belong together. If not, a newcomer gives way to a run, or else the caller."""
         if mine.run and theirs.run and mine.run != theirs.run:
             return False
         if self._host.recipe is None and theirs.recipe:

@@ -49,7 +49,7 @@ class Ranks:
                 self.heard_at = self.heard_at and time.monotonic()
                 self.feed.taken(request.taken)
             case local.WantExport():
-                self.feed.export()
+                self.feed.export(request.aside)
             case local.WantRebase():
                 self.feed.distrust()
             case local.Lent():

@@ -99,10 +99,11 @@ class Replica:
             spec = self._recipe.tensors[box.tensor]
             if spec.kind == "trainable":
                 total = math.hypot(total, codec.norm(data, box.numel(spec)))
-            elif (value := bundle.from_bytes(data, spec.dtype, spec.shape)).is_floating_point():
-                # Masks hold infinities on purpose; only new ones are a fault.
-                if (value.isnan() | value.isinf() & self._shared[box.tensor].isfinite()).any():
-                    return math.nan
+                continue
+            value = bundle.from_bytes(data, spec.dtype, spec.shape)
+            # Masks hold infinities on purpose; only new ones are a fault.
+            if (value.isnan() | value.isinf() & self._shared[box.tensor].isfinite()).any():
+                return math.nan
         return total
 
     def split(self, update: Pieces, owners: int) -> list[bytes]:

@@ -20,7 +20,7 @@ class Meter:
 
 
 class Session:
-    """Delivers every message or closes. Large messages may overtake each other, and small ones overtake them."""
+    """Delivers every message or closes. Any message may overtake a large one."""
 
     def __init__(
         self,

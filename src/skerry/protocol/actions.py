@@ -45,7 +45,7 @@ class Apply:
 
 @dataclass(frozen=True, slots=True)
 class Learn:
-    """Fetch this peer's state and shared weights, in place of any fetch under way. Answer with `Node.learnt`."""
+    """Fetch this peer's state and weights, in place of any fetch under way. Answer with `Node.learnt`."""
 
     donor: Id
 

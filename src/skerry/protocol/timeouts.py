@@ -1,6 +1,5 @@
 """How long an island waits, and for what."""
 
-import math
 from dataclasses import dataclass, fields
 
 from skerry.errors import SetupError
@@ -15,22 +14,17 @@ class Timeouts:
     """Seconds to wait for the run's address and for the other islands, at the start."""
     silence: float = 8.0
     """Seconds without a byte after which an island counts as gone. It rejoins if it comes back."""
-    alone_rounds: int = 20
-    """With no round committing, an island trains on for this many rounds' steps, and then waits."""
+    idle: float = 900.0
+    """Seconds after which the run stops waiting for an island that is connected but takes no step."""
+    alone_rounds: float = 20
+    """With no round committing, an island trains on for this many times `every` steps, and then waits."""
     alone: float = 30.0
     """It trains on for at least this many seconds, however short its rounds are."""
-    stalled: float = 1500.0
+    stalled: float = 86400.0
     """Seconds of waiting with no progress in the run, after which the island raises LinkError."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, least = getattr(self, field.name), 2 * BEAT if field.name == "silence" else 0
-            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
-                raise SetupError(
-                    f"Timeouts.{field.name} is {value!r}. Give a finite number, {least} or more."
-                )
-
-    @property
-    def idle(self) -> float:
-        """Seconds after which the run stops counting on an island that is connected but takes no step."""
-        return self.stalled / 2
+            value, least = getattr(self, field.name), 2 * BEAT if field.name in ("silence", "idle") else 0
+            if isinstance(value, bool) or not isinstance(value, int | float) or not value >= least:
+                raise SetupError(f"Timeouts.{field.name} is {value!r}. Give a number, {least} or more.")

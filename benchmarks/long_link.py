@@ -1,0 +1,93 @@
+"""Parallel streams on a long, fat link (100 ms, 1 Gbit/s): Skerry's transport beside iperf3.
+
+python -m benchmarks.long_link        needs root, iperf3 and vde's wirefilter
+"""
+
+import asyncio
+import json
+import sys
+import time
+
+from skerry.link import streams, wire
+from skerry.link.mesh import MAX_LANES
+from skerry.link.session import Meter, Session
+from skerry.protocol.messages import Part
+from skerry.protocol.state import Island
+from testbed import Network
+
+PORT, TOKEN, WARM_UP, SECONDS = 29400, "benchmark", 3, 8
+MESSAGE = 8 << 20
+
+
+async def receive():
+    meter, started = Meter(), asyncio.Event()
+    session = Session(Island(1, "sender"), 0, 1 << 30, meter, lambda *_: None)
+
+    async def accept(stream, hello):
+        await stream.write(wire.greeting(hello))
+        started.set()
+        await session.carry(stream, bulk=True)
+
+    listener = streams.Listener(TOKEN, accept)
+    listener.bind("::", PORT)
+    await listener.start()
+    print("listening")
+    await started.wait()
+    await asyncio.sleep(WARM_UP)
+    before, began = meter.received, time.monotonic()
+    await asyncio.sleep(SECONDS)
+    print(f"rate {(meter.received - before) * 8e-6 / (time.monotonic() - began):.1f} Mbit/s")
+    await asyncio.sleep(60)
+
+
+async def send(address, lanes):
+    meter = Meter()
+    session = Session(Island(2, "receiver"), 0, 0, meter, lambda *_: None)
+    calls = [streams.dial(f"{address}:{PORT}", TOKEN, wire.Hello("lane")) for _ in range(lanes)]
+    tasks = [
+        asyncio.create_task(session.carry(stream, bulk=True)) for stream, _ in await asyncio.gather(*calls)
+    ]
+    data, queued = wire.encode(Part(0, (0, 0), bytes(MESSAGE))), 0
+    while not any(task.done() for task in tasks):
+        await asyncio.sleep(0.01)
+        if queued - meter.sent < 2 * MESSAGE:
+            session.send(data)
+            queued += len(data)
+
+
+def skerry_rate(near, far, lanes):
+    me = (sys.executable, "-m", "benchmarks.long_link")
+    with far.start(*me, "receive") as receiver:
+        receiver.expect("listening")
+        with near.start(*me, "send", far.address, lanes):
+            return float(receiver.expect(r"rate (\S+) Mbit")[1])
+
+
+def iperf_rate(near, far, count):
+    with far.start("iperf3", "--server", "--one-off", "--forceflush") as server:
+        server.expect("listening")
+        command = ("iperf3", "--json", "-c", far.address, "-P", count, "-O", WARM_UP, "-t", SECONDS)
+        return json.loads(near.start(*command).succeed())["end"]["sum_received"]["bits_per_second"] / 1e6
+
+
+def main():
+    with Network(2, mbit=1000) as (near, far):
+        far.delay(50)
+        rates = {(tool, n): tool(near, far, n) for tool in (iperf_rate, skerry_rate) for n in (1, MAX_LANES)}
+    for (tool, count), rate in rates.items():
+        print(f"{tool.__name__.removesuffix('_rate'):7} {count} streams {rate:6.0f} Mbit/s")
+    many = rates[skerry_rate, MAX_LANES]
+    print(
+        f"{many / rates[skerry_rate, 1]:.2f} times one stream, "
+        f"{many / rates[iperf_rate, MAX_LANES]:.0%} of iperf3"
+    )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["receive"]:
+            asyncio.run(receive())
+        case ["send", address, lanes]:
+            asyncio.run(send(address, int(lanes)))
+        case _:
+            main()

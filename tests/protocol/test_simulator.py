@@ -1,0 +1,53 @@
+import pytest
+
+from skerry.protocol import agenda, state, voting
+from skerry.protocol.messages import Promise
+from tests.protocol import simulator
+
+
+@pytest.mark.timeout(900)
+def test_two_thousand_schedules():
+    totals = simulator.main(2000)
+    assert totals["most islands"] == 64
+    assert totals["takeovers"] > 500
+
+
+def _a_minority_decides(monkeypatch):
+    monkeypatch.setattr(
+        state.State, "decides", lambda self, voters: 3 * len(list(voters)) >= len(self.members)
+    )
+
+
+def _a_successor_ignores_accepted_entries(monkeypatch):
+    vote = voting.Proposer.vote
+
+    def forgetful(self, peer, message):
+        vote(
+            self, peer, Promise(message.index, message.ballot, None) if type(message) is Promise else message
+        )
+
+    monkeypatch.setattr(voting.Proposer, "vote", forgetful)
+
+
+def _a_dropped_island_forgets_its_last_round(monkeypatch):
+    monkeypatch.setattr(state, "MAX_DEPARTED", -(10**6))
+
+
+def _a_round_is_not_retried_when_an_owner_dies(monkeypatch):
+    plan = agenda.Agenda.next
+    monkeypatch.setattr(agenda.Agenda, "next", lambda self, s, e: None if e and e.round else plan(self, s, e))
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (_a_minority_decides, "two entries"),
+        (_a_successor_ignores_accepted_entries, "two entries"),
+        (_a_dropped_island_forgets_its_last_round, "lost or merged twice"),
+        (_a_round_is_not_retried_when_an_owner_dies, "no progress"),
+    ],
+)
+def test_planted_bugs_are_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        simulator.main(1900)
