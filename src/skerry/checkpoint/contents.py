@@ -8,16 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from skerry.checkpoint import tree
-from skerry.checkpoint.pieces import Part, Reader, local, writes
+from skerry.checkpoint.pieces import Part, Reader, writes
+from skerry.diloco.model import local, plain_name, unwrap
 from skerry.errors import SetupError
 from skerry.log import log
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 # These choose an optimizer's kernel, which suits the device and sharding of today, not of the save.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
 
@@ -32,8 +31,8 @@ class Source(Protocol):
 
 def capture(model: nn.Module, state: Mapping[str, Any], rank: int) -> Part:
     """This rank's part. It refers to the live tensors until it is detached."""
-    model, part = _unwrap(model), Part(rank)
-    entries = {_plain(name): value for name, value in model.state_dict(keep_vars=True).items()}
+    model, part = unwrap(model), Part(rank)
+    entries = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
     part.trees["model"] = tree.encode(entries, "model", part.store_common)
     part.trees["state"] = encode_state(model, state, part.store_common, part.store_own)
     part.trees["random"] = tree.encode(_random_state(), "random", part.store_own)
@@ -43,7 +42,7 @@ def capture(model: nn.Module, state: Mapping[str, Any], rank: int) -> Part:
 def encode_state(
     model: nn.Module, state: Mapping[str, Any], store_common: tree.Store, store_own: tree.Store
 ) -> dict[str, Any]:
-    model, trees = _unwrap(model), {}
+    model, trees = unwrap(model), {}
     for name, thing in state.items():
         value = _by_name(thing, model) if isinstance(thing, Optimizer) else thing.state_dict()
         # A loader's or a generator's state may differ between ranks. These are large, and do not.
@@ -73,9 +72,9 @@ def weights(reader: Reader) -> dict[str, Tensor]:
 
 def load(reader: Reader, model: nn.Module, state: Mapping[str, Any], rank: int) -> None:
     """Loads the model and `state` in place. Nothing changes if the checkpoint is another model's."""
-    model = _unwrap(model)
+    model = unwrap(model)
     entries = model.state_dict()
-    live = {_plain(name): value for name, value in entries.items()}
+    live = {plain_name(name): value for name, value in entries.items()}
     described = tree.decode(reader.trees[0]["model"], None, lambda key, _: reader.describe(key))
     _check_model(described, live)
     load_state(reader, reader.trees[rank % len(reader.trees)]["state"], model, state, described)
@@ -84,7 +83,7 @@ def load(reader: Reader, model: nn.Module, state: Mapping[str, Any], rank: int) 
         return reader.fill(key, target) if isinstance(target, Tensor) else _fetcher(reader, {})(key, None)
 
     loaded = tree.decode(reader.trees[0]["model"], live, in_place)
-    entries.update({name: loaded[_plain(name)] for name in entries})
+    entries.update({name: loaded[plain_name(name)] for name in entries})
     model.load_state_dict(entries)  # For extra state, and for modules whose state_dict() gives copies.
 
 
@@ -96,7 +95,7 @@ def load_state(
     described: Mapping[str, Any] | None = None,
 ) -> None:
     """Undoes `encode_state`. `described` is the model that was saved with it, if that is known."""
-    model = _unwrap(model)
+    model = unwrap(model)
     for name, thing in state.items():
         if name in saved and saved[name]["kind"] != _kind(thing):
             raise SetupError(f"Its state[{name!r}] is of kind {saved[name]['kind']}, not {_kind(thing)}.")
@@ -138,24 +137,6 @@ def _random_state() -> dict[str, Any]:
     return state
 
 
-def _unwrap(model: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
-        else:
-            break
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # An evaluation leaves gathered copies in place of the real parameters.
-    return model
-
-
-def _plain(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
-
-
 def _kind(thing: Any) -> str:
     if not isinstance(thing, Optimizer):
         return "object"
@@ -194,7 +175,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
-    names = {id(p): _plain(name) for name, p in model.named_parameters()}
+    names = {id(p): plain_name(name) for name, p in model.named_parameters()}
     return [names.get(id(p), f"#{index}") for index, p in enumerate(_parameters(optimizer))]
 
 

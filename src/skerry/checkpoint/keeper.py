@@ -18,6 +18,7 @@ from skerry import sampler
 from skerry.checkpoint import contents, folder, ranks
 from skerry.checkpoint.pieces import Part, Reader, Staging
 from skerry.checkpoint.settings import Checkpoints
+from skerry.diloco.crew import place
 from skerry.errors import SetupError
 from skerry.log import log
 
@@ -35,7 +36,7 @@ class Keeper:
         """Whether `restore` took another island's checkpoint, whose residuals are not this island's."""
         self._folder = Path(settings.folder).expanduser().absolute()
         self._keep, self._model, self._state, self._island = settings.keep, model, state, island
-        self._rank, self._size = ranks.place()
+        self._rank, self._size = place()
         self._lock: BinaryIO | None = None
         self._saves = 0
         self._staging = Staging()

@@ -23,13 +23,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor
 
 from skerry.checkpoint.folder import DamagedError, index_name, tensors_name
+from skerry.diloco.model import local
 from skerry.errors import SetupError
-
-
-def local(tensor: Tensor) -> Tensor:
-    """The values that this rank holds, sharing the tensor's memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def writes(tensor: Tensor, rank: int) -> bool:

@@ -7,12 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from skerry.diloco.crew import place
 from skerry.errors import SetupError
-
-
-def place() -> tuple[int, int]:
-    """This process's rank, and the island's size."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def together(action: Callable[[], Any]) -> list[Any]:
