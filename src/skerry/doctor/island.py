@@ -35,7 +35,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _STEP = 20.0
-_CHILD_START = 60.0
+_CHILD_START = 180.0  # Ample, for a slow disk. The pulse notices a broken network much sooner.
 _DOOMED = {
     "ports-blocked",
     "private-address",

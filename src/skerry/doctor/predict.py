@@ -13,7 +13,7 @@ TOLERATED_SLOWDOWN = 1.2
 _PAYLOAD = 0.94  # The share of a link that is left after headers and acknowledgements.
 _BUCKET_BYTES = 25 << 20  # DDP's default.
 _BACKWARD = 2 / 3  # The share of a step during which gradients become ready.
-_ROUND_SECONDS_PER_PARAMETER = 10e-9  # To encode an update and apply the merged one, on one CPU core.
+_ROUND_SECONDS_PER_PARAMETER = 12e-9  # What step() was measured to spend on a round, on one CPU core.
 
 
 @dataclass(frozen=True)
