@@ -68,7 +68,8 @@ def call_the_roll(size):
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    stores = [server, *(dist.TCPStore("127.0.0.1", port) for _ in range(size - 1))]
+    with ThreadPoolExecutor(64) as pool:
+        stores = [server, *pool.map(lambda _: dist.TCPStore("127.0.0.1", port), range(size - 1))]
     hosts = max(1, size // 8)
 
     def attend(rank):
@@ -89,6 +90,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--callers", type=int, nargs="+", default=[128, 256, 512, 1024])
     options = parser.parse_args()
+    # torch asks the name server about every store connection, even on loopback. This sends it no queries.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     pairs = [(start_up("bare"), start_up("skerry")) for _ in range(options.repeats)]
     bare, ours = map(statistics.median, zip(*pairs, strict=True))
     print(f"{RANKS} ranks: bare {bare:.3f} s, init() {ours:.3f} s, added {ours - bare:.3f} s (target: 1 s)")

@@ -19,6 +19,12 @@ from skerry.world.roll_call import roll_call
 from skerry.world.store import Meeting, open_store
 
 
+@pytest.fixture(autouse=True)
+def no_name_server(monkeypatch):
+    """torch would ask it about every connection, even on loopback."""
+    monkeypatch.setenv("RES_OPTIONS", "attempts:0")
+
+
 @pytest.fixture
 def port():
     with reserved_port() as number:
