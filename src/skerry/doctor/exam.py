@@ -54,7 +54,7 @@ class Exam:
 
     def run(self) -> int:
         """The exit status."""
-        if stalled := self._watch.run(self._examine_island, lambda: self._pulse and self._pulse.trouble()):
+        if stalled := self._watch.run(self._examine_island, self._silence):
             # The stuck thread keeps the old report, in case it wakes.
             self._report, self._board, self.stuck = copy.deepcopy(self._report), None, True
             self._report.findings.append(stalled)
@@ -75,6 +75,9 @@ class Exam:
             with contextlib.suppress(TimeoutError, dist.DistError):
                 in_background(lambda: self._part(failed)).result(10)
         return int(failed)
+
+    def _silence(self) -> Finding | None:
+        return self._pulse.trouble() if self._pulse else None
 
     def _examine_island(self) -> None:
         run = read_run(os.environ)
@@ -137,7 +140,7 @@ class Exam:
         """Whether rank 0, which may first have other islands to see, reported an error."""
         seconds = LONGEST_VISIT + 60 if read_run(os.environ) else 30
         answer = in_background(lambda: board.read("failed", bool, seconds))
-        linger(lambda: answer.done() or bool(self._pulse and self._pulse.trouble()), seconds)
+        linger(lambda: answer.done() or bool(self._silence()), seconds)
         if answer.done() and not answer.exception() and (failed := answer.result()) is not None:
             return failed
         log.error("Rank 0 ended or fell silent before its report.")
