@@ -18,6 +18,7 @@ import skerry
 DEFAULTS = {
     "seed": 0,
     "width": 65,
+    "depth": 1,
     "every": 10,
     "pace": 0.02,
     "total": 10**9,
@@ -32,10 +33,9 @@ DEFAULTS = {
 }
 
 
-def build(width):
-    return nn.Sequential(
-        nn.Linear(16, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)
-    )
+def build(width, depth=1):
+    hidden = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())]
+    return nn.Sequential(nn.Linear(16, width), nn.Tanh(), *hidden, nn.Linear(width, 1))
 
 
 def wrap(model, how):
@@ -94,7 +94,7 @@ def main(settings):
     inputs = torch.randn(100_000, 16, generator=torch.Generator().manual_seed(1))
     targets = (inputs[:, :4].sum(1, keepdim=True) / 2).sin()
     torch.manual_seed(settings.seed)
-    model = wrap(build(settings.width), settings.wrap)
+    model = wrap(build(settings.width, settings.depth), settings.wrap)
     optimizer = torch.optim.AdamW(model.parameters(), lr=min(3e-3, 0.3 / settings.width))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 200))
     diloco = skerry.DiLoCo(

@@ -10,7 +10,8 @@ from tests.islands.job import Job, agree, began, lines, log, result, rounds
 def test_deaths_in_each_phase_of_a_round_cost_the_others_nothing(network, tmp_path):
     """An owner is killed as it offers, sends its share, sends its part, votes, and applies."""
     hosts = network(3, mbit=20)
-    job = Job(hosts, 2, tmp_path, width=700, every=10, pace=0.05)
+    # Each owner has one matrix, whose 75 kB take 30 ms to send. The trap springs after 10.
+    job = Job(hosts, 2, tmp_path, width=450, depth=3, pace=0.05)
     survivors = [job.start(0), job.start(1)]
     for phase in ("Split", "Share", "Part", "Accept", "Apply"):
         victim = job.start(None, hosts[2], trap=f"{phase} 3")
@@ -22,7 +23,7 @@ def test_deaths_in_each_phase_of_a_round_cost_the_others_nothing(network, tmp_pa
 
 
 def test_coordinators_die_in_each_phase_and_rejoin_the_living_run(network, tmp_path):
-    job = Job(network(3, mbit=20), 3, tmp_path, width=300, pace=0.05)
+    job = Job(network(3, mbit=20), 3, tmp_path, width=450, depth=3, pace=0.05)
     # Only a coordinator sends the last two messages, so those traps wait for their islands' turns.
     islands = [job.start(0, trap="Part 3"), job.start(1, trap="Propose 3"), job.start(2, trap="Commit 3")]
     for _ in range(3):

@@ -33,6 +33,20 @@ def test_fsdp2_over_two_hosts_with_ddp_and_a_lone_process(network, tmp_path):
     assert {"island-1 joined: 2 ranks, DDP, cpu", "island-2 joined: 1 rank, cpu"} <= set(results[0]["events"])
 
 
+def test_an_island_that_both_replicates_and_shards(network, tmp_path):
+    hosts = network(2)
+    job = Job(hosts, 2, tmp_path, total=60)
+    agree([job.start(0), *job.start_ranks(1, [hosts[1]] * 4, wrap="hsdp", seed=1)], below=0.3)
+
+
+def test_rounds_lengthen_on_a_link_that_is_too_slow(network, tmp_path):
+    job = Job(network(2, mbit=1), 2, tmp_path, width=500, every=5, pace=0.05)
+    islands = [job.start(0), job.start(1)]
+    islands[0].expect(r"rounds now last about \d+ steps instead of 5")
+    job.finish(*islands, below=0.3)
+    assert islands[0].output.count("rounds now last") == 1
+
+
 def test_classic_diloco_matches_a_plain_reference(network, tmp_path):
     job = Job(network(2), 2, tmp_path, folder_for_weights=str(tmp_path))
     islands = [job.start(index, script="reference.py") for index in range(2)]

@@ -68,7 +68,8 @@ class DiLoCo:
         named, run = companions.by_name(state), read_run(os.environ)
         self._ranks = place()[1]
         self._shape = models.describe(model, self._ranks)
-        self._steps, self._resumed_from, self._finished = 0, None, False
+        self._steps, self._finished = 0, False
+        self._resumed_from: int | None = None
         self._pace, self._stop = Pace(timeouts, every), StopSignal()
         self._rounds: Rounds | None = None
         self._weights: Weights | None = None

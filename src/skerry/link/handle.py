@@ -100,6 +100,6 @@ def _environment() -> dict[str, str]:
     # With an arena for each of gRPC's threads, freed blocks would pile up over a long run.
     env.setdefault("MALLOC_ARENA_MAX", "2")
     # It must import the very packages that this process does, but not the modules beside the user's script.
-    home = str(Path(__file__).parents[2])
-    env["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path[1:]), home])
+    home, path = str(Path(__file__).parents[2]), [str(entry) for entry in sys.path[1:] if entry]
+    env["PYTHONPATH"] = os.pathsep.join(path if home in path else [home, *path])
     return env | {"CUDA_VISIBLE_DEVICES": "", "GRPC_ENABLE_FORK_SUPPORT": "0"}

@@ -55,7 +55,7 @@ class Agenda:
         everyone = staying | {island.id: island for island in admit}
         known = {id: state.members[id].address for id in staying}
         addresses = {id: view.addresses[id] for id in everyone if id in view.addresses and not known.get(id)}
-        cut_off = set()
+        cut_off: set[Id] = set()
         for id in everyone:
             if missing := [other for other in self._report(id).missing if other in everyone]:
                 cut_off.update(missing, [id])

@@ -27,6 +27,7 @@ def _plant(kind, argument):
         armed = (
             not sprung and state and state.last_round(self.node.view.me.id) and len(state.owners) >= argument
         )
+        armed = armed and len(self.node.view.peers) >= argument
         in_round = armed and self.node._exchange.offer is not None
         if armed and name == "Apply" and kind == "bit-rot":
             sprung.append(self.worker.run(spoil))
