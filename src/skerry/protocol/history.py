@@ -11,6 +11,7 @@ BATCH_BYTES = 1 << 20
 ENTRY_BYTES = 2000
 JOINER_FACTOR = 16
 """How much more history is kept while a joiner, which will need it, fetches the weights."""
+JOINER_SECONDS = 60.0
 DONOR_GRACE = 3.0
 """Seconds for which a lost donor may come back and go on where it stopped."""
 
@@ -24,7 +25,8 @@ class History:
         self._view = view
         self._kept: deque[tuple[Entry, Parts]] = deque()
         self._bytes = 0
-        self._joiner_at = -float("inf")
+        self._joiners: dict[Id, tuple[int, float]] = {}
+        """For each, the first entry that it will need, and when it was last connected."""
         self._asked: tuple[Peer, int] | None = None
         self._behind_since: float | None = None
         self._donor_at = 0.0
@@ -39,10 +41,20 @@ class History:
         self._behind_since = None
         self._kept.append((entry, parts))
         self._bytes += _size(parts)
-        if any(id not in view.state.members for id in view.peers):
-            self._joiner_at = view.now
-        limit = view.rules.history_bytes * (JOINER_FACTOR if view.now - self._joiner_at < 60 else 1)
-        while self._bytes > limit and len(self._kept) > 1:
+        self._trim(view.state)
+
+    def _trim(self, state: State) -> None:
+        view, joiners = self._view, self._joiners
+        for id in view.peers:
+            joiners[id] = (joiners.get(id, (state.index,))[0], view.now)
+        for id, (_, seen_at) in list(joiners.items()):
+            if id in state.members or view.now - seen_at > JOINER_SECONDS:
+                del joiners[id]
+        needed = min((index for index, _ in joiners.values()), default=state.index + 1)
+        while len(self._kept) > 1:
+            factor = JOINER_FACTOR if self._kept[0][0].index >= needed else 1
+            if self._bytes <= factor * view.rules.history_bytes:
+                break
             self._bytes -= _size(self._kept.popleft()[1])
 
     def adopt(self, state: State) -> None:
