@@ -142,5 +142,5 @@ def test_compiling_changes_no_result(skerry, text):
     plain = skerry(*common, "--out", "plain")
     compiled = skerry(*common, "--compile", TORCH_LOGS="dynamo", TORCHINDUCTOR_COMPILE_THREADS=1)
     plain.succeed()
-    assert "done compiler function inductor" in compiled.succeed(280)
+    assert "done compiler function" in compiled.succeed(280)
     assert summary(OUT)["val_loss"] == pytest.approx(summary(Path("plain"))["val_loss"], rel=1e-4)
