@@ -71,7 +71,7 @@ def main(task):
 
         skerry.init()
         diloco = skerry.DiLoCo(model, state={"optimizer": optimizer})
-    chance, due = torch.Generator(), time.monotonic()
+    chance = torch.Generator()
     while diloco.steps < task.total:
         began = time.monotonic()
         chance.manual_seed(diloco.steps * 16 + task.index)
@@ -83,10 +83,9 @@ def main(task):
         if Path(task.poison).exists():
             Path(task.poison).unlink()
             model[2].weight.grad.fill_(torch.nan)
-        # The pace stands for an accelerator's step. Time inside either library comes on top of it.
-        due = began + task.pace
-        time.sleep(max(0, due - time.monotonic()))
         optimizer.step()
+        # The pace stands for an accelerator's step. Time in Skerry's step() comes on top of it.
+        time.sleep(max(0, began + task.pace - time.monotonic()))
         diloco.step()
         print(f"step {diloco.steps} {began:.4f} {time.monotonic():.4f}")
     diloco.finish()

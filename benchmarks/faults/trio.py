@@ -73,7 +73,7 @@ def steps(island):
 def longest_pause(island, since, pace):
     rows = steps(island)
     unfinished = time.monotonic() - rows[-1][2]
-    return max(0, max(unfinished, *(end - start for _, start, end in rows if end > since)) - pace)
+    return max(pace, unfinished, *(end - start for _, start, end in rows if end > since)) - pace
 
 
 def busy(island, since, pace):
