@@ -155,7 +155,7 @@ def _duplicate(rank: int, group: list[Caller], unclaimed: set[int]) -> Fault:
 
 def _gpus(host: list[Caller]) -> dict[int, Gpu]:
     """The GPU of each claimed rank on one host. Ranks that see the same GPUs take one each."""
-    chosen = {}
+    chosen: dict[int, Gpu] = {}
     for gpus, group in _group(host, lambda caller: caller.gpus).items():
         claimed = [c.local_rank for c in group if c.local_rank is not None and c.local_rank < len(gpus)]
         places = claimed if len(set(claimed)) == len(group) else range(len(group))

@@ -131,7 +131,8 @@ def _lead(sheet: dist.Store, timeout: float) -> None:
         hosts = [caller.host for caller in sorted(callers, key=lambda caller: seats[caller.rank].rank)]
         keys = [f"seat/{ticket + 1}" for ticket in range(len(callers))]
         values = [*(seats[caller.rank] for caller in callers), hosts]
-        sheet.multi_set([*keys, "hosts"], [msgspec.json.encode(value).decode() for value in values])
+        encoded = [msgspec.json.encode(value).decode() for value in values]
+        sheet.multi_set([*keys, "hosts"], encoded)  # type: ignore[attr-defined]
         verdict = _Verdict(len(callers))
     sheet.set("verdict", msgspec.json.encode(verdict).decode())
 

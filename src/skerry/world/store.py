@@ -74,7 +74,7 @@ def _serve(host: str, ports: list[int], job: str) -> _Server | None:
             master_listen_fd=listener.detach(),
         )
         owner = secrets.token_hex(8)
-        store.multi_set([_OWNER, _JOB], [owner, job])
+        store.multi_set([_OWNER, _JOB], [owner, job])  # type: ignore[attr-defined]
         return _Server(store, owner.encode())
     return None
 
