@@ -1,6 +1,6 @@
 """Parallel streams on a long, fat link (100 ms, 1 Gbit/s): Skerry's transport beside iperf3.
 
-python -m benchmarks.long_link        needs root, iperf3 and vde's wirefilter
+python -m benchmarks.long_link        needs root and iperf3
 """
 
 import asyncio

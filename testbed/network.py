@@ -7,10 +7,11 @@ import secrets
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from testbed.process import Process, wait_until
+from testbed.process import Process
 
 
 def missing_for_network():
@@ -77,20 +78,15 @@ class Host:
         self.firewall(f'iifname "eth0" numgen random mod 10000 < {round(percent * 100)} drop')
 
     def delay(self, milliseconds):
-        """Delays each direction. The kernel may lack netem, so this goes through vde's wirefilter."""
+        """Delays each direction."""
         network, near, far = self.network, f"{self.port}a", f"{self.port}b"
+        line = [sys.executable, Path(__file__).with_name("delay_line.py"), near, far, milliseconds]
+        Process(["ip", "netns", "exec", network.namespace, *line]).expect("ready")
         self._bridge = f"br{self.port}"
         network.run("ip", "link", "add", self._bridge, "up", "type", "bridge")
         for tap, bridge in ((near, self._bridge), (far, "br0")):
-            network.run("ip", "tuntap", "add", tap, "mode", "tap")
             network.run("ip", "link", "set", tap, "master", bridge, "txqueuelen", "20000", "up")
         self.plug()
-        sockets, inside = network.folder / self.port, ["ip", "netns", "exec", network.namespace]
-        _run(*inside, "vde_switch", "--daemon", "--hub", "--tap", near, "--sock", sockets)
-        wait_until((sockets / "ctl").exists, "vde_switch", 30)
-        wire = 'sleep infinity | wirefilter -v "$0" -d "$1"'
-        Process([*inside, "sh", "-c", wire, f"{sockets}:tap://{far}", milliseconds])
-        wait_until(lambda: "LOWER_UP" in network.run("ip", "link", "show", far), "wirefilter", 30)
 
     def unplug(self):
         """A silent partition: packets vanish, and no connection is reset."""
