@@ -22,6 +22,8 @@ Tell = Callable[[local.Notice, IO[bytes] | None], None]
 class Feed:
     def __init__(self, me: Id, start: local.Start, recipe: Recipe, worker: Worker, tell: Tell) -> None:
         self.on_first_rebase: Callable[[State], object] = lambda _: None
+        self.from_the_start = False
+        """This island was there when training began."""
         self._me, self._boxes, self._worker, self._tell = me, start.boxes, worker, tell
         self._fragments = [set(fragment) for fragment in recipe.fragments()]
         self._window = (4 << 20) + recipe.numel
@@ -60,6 +62,7 @@ class Feed:
 
     def applied(self, job: Apply, steps: Pieces, hashes: dict[int, bytes]) -> None:
         self._state = job.after
+        self.from_the_start |= bool(job.entry.change and job.entry.change.start)
         if round := job.entry.round:
             reset = any(id == self._me for id, _ in round.resets)
             away = self._me not in job.before.members

@@ -64,11 +64,6 @@ class Mesh:
         await self._listener.start()
         self._host.spawn(self._call_address())
 
-    async def stop(self) -> None:
-        for session in list(self.sessions.values()):
-            session.close("this island is leaving")
-        await self._listener.stop()
-
     def tend(self) -> None:
         """Drops silent peers, and calls members that should be connected."""
         view, state, now = self._node.view, self._node.state, time.monotonic()

@@ -97,7 +97,7 @@ class Ranks:
         if late and start.has_state and file is None:
             log.warning("No island could lend its `state`, so this island's optimizer goes on from its own.")
         positions = state.positions.get(index, ()) if index is not None else ()
-        resumed = state.resumed if state.resumed >= start.resumed and state.round == 0 else start.resumed
+        resumed = state.resumed if self.feed.from_the_start else start.resumed
         self._begun = True
         self.feed.order(local.Begin(late, resumed, positions, file is not None), file)
 

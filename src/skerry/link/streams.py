@@ -122,9 +122,6 @@ class Listener:
     async def start(self) -> None:
         await self._server.start()
 
-    async def stop(self) -> None:
-        await self._server.stop(None)
-
     async def _handle(self, _: Any, context: Any) -> None:
         stream = Stream(context)
         with contextlib.suppress(Broken, TimeoutError, ValueError):
