@@ -38,7 +38,8 @@ def train(way):
             start = time.monotonic()
         time.sleep(PACE / 3)
         optimizer.zero_grad()
-        model(torch.randn(4, WIDTH)).square().sum().backward()
+        # Against noise, so that a long run does not sink into denormal numbers and slow down.
+        (model(torch.randn(4, WIDTH)) - torch.randn(4, WIDTH)).square().mean().backward()
         optimizer.step()
         if diloco:
             diloco.step()
