@@ -40,7 +40,7 @@ def _spectrum(band: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     try:
         energies, directions = torch.linalg.eigh(gram / total)
-    except torch.linalg.LinAlgError:  # LAPACK can fail to converge. The update is sound as it is.
+    except RuntimeError:  # LAPACK can fail to converge. The update is sound as it is.
         return None
     return energies.clamp(min=1e-12), directions
 

@@ -42,7 +42,7 @@ class DiLoCo:
 
     Args:
         model: Plain, or wrapped in DDP, fully_shard or torch.compile.
-        every: Steps in which each weight is merged once.
+        every: Steps in which each weight is merged once. None is the default method's own choice.
         state: Named objects with `state_dict()` and `load_state_dict()`, such as the optimizer and scheduler.
             Joiners receive them, and checkpoints hold them.
         method: How updates are compressed and merged.
@@ -54,7 +54,7 @@ class DiLoCo:
         self,
         model: nn.Module,
         *,
-        every: int = DEFAULT_EVERY,
+        every: int | None = None,
         state: Mapping[str, Any] | None = None,
         method: Method | None = None,
         timeouts: Timeouts | None = None,
