@@ -139,6 +139,15 @@ def test_strided_parameters_are_read_and_written_by_position(either, dtype):
     assert torch.equal(weight, expected)
 
 
+@pytest.mark.parametrize("bits", [3, 8, 32])
+def test_a_large_half_precision_tensor_takes_every_value(either, bits):
+    target = torch.randn(600_001).bfloat16()
+    data = codec.encode(torch.randn(600_001), None, Method(bits))
+    expected = (target + 0.5 * codec.decode(data, 600_001)).bfloat16()
+    codec.add_into(target, data, 0.5)
+    assert torch.equal(target, expected)
+
+
 def test_a_piece_of_the_wrong_size_is_refused(either):
     data = codec.encode(torch.randn(5000), None, Method())
     for bad, numel in [

@@ -6,6 +6,7 @@ either raw fp32 values or the scales and codes that reference.py describes. All 
 """
 
 import math
+from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
@@ -26,6 +27,8 @@ except ImportError:  # Installed without a C compiler.
 _HEADER = 8
 _SMALL = 4096
 """Pieces of up to this many values get 8 bits: they cost little, and have no bulk to hide errors in."""
+_PART = 2**18
+"""Larger tensors are decoded in parts of this many values, to spare an fp32 copy of the whole."""
 _STORED, _ZSTD = b"\0", b"\1"
 
 
@@ -36,7 +39,7 @@ def encode(local: Tensor, base: Tensor | None, method: Method) -> bytes:
     if base is not None and base.numel() != numel:
         raise ValueError(f"local has {numel} values, but base has {base.numel()}")
     width, spacing = _precision(method.bits, numel)
-    header = (numel << 8 | width).to_bytes(_HEADER, "little")
+    header = _header(numel, width)
     if not numel:
         return header
     if base is not None and not (kernel and width != UNCOMPRESSED and _is_plain(local) and _is_plain(base)):
@@ -61,9 +64,9 @@ def decode(data: bytes, numel: int, device: torch.device | str = "cpu") -> Tenso
     if width == UNCOMPRESSED:
         return _tensor(body, torch.float32, device)
     if kernel and torch.device(device).type == "cpu":
-        values = torch.empty(numel, dtype=torch.float32, device="cpu")
-        kernel.dequantise(body, width, _memory(values), False, 1.0)
-        return values
+        values = numpy.empty(numel, numpy.float32)  # Unlike torch, it asks for huge pages, which fill faster.
+        kernel.dequantise(body, width, values, False, 1.0)
+        return torch.from_numpy(values)
     split = _scales_size(numel)
     scales, codes = _tensor(body[:split], torch.bfloat16, device), _tensor(body[split:], torch.uint8, device)
     return reference.dequantise(scales, codes, width)[:numel]
@@ -75,6 +78,11 @@ def add_into(target: Tensor, data: bytes, scale: float = 1.0) -> None:
     width, body = _open(data, target.numel())
     if kernel and width != UNCOMPRESSED and _is_plain(target):
         kernel.dequantise(body, width, _memory(target), True, scale)
+    elif target.numel() > _PART and target.is_cpu and target.is_contiguous():
+        for part, piece in zip(
+            target.view(-1).split(_PART), _parts(body, width, target.numel()), strict=True
+        ):
+            add_into(part, piece, scale)
     else:
         # Two roundings, as in the kernel: add_(alpha=) fuses them on some machines only.
         target.add_(decode(data, target.numel(), target.device).mul_(scale).view(target.shape))
@@ -147,6 +155,25 @@ def _open(data: bytes, numel: int) -> tuple[int, memoryview]:
     if len(data) != _HEADER + _body_size(numel, width):
         raise ValueError(f"{len(data)} bytes cannot be a piece of {numel} values of {width} bits")
     return width, memoryview(data)[_HEADER:]
+
+
+def _parts(body: memoryview, width: int, numel: int) -> Iterator[bytes]:
+    """The piece as pieces of _PART values."""
+    split = 0 if width == UNCOMPRESSED else _scales_size(numel)
+    scales, codes = body[:split], body[split:]
+    for start in range(0, numel, _PART):
+        end = start + _PART
+        yield b"".join(
+            [
+                _header(min(end, numel) - start, width),
+                scales[_scales_size(start) : _scales_size(end)],
+                codes[start * width // 8 : end * width // 8],
+            ]
+        )
+
+
+def _header(numel: int, width: int) -> bytes:
+    return (numel << 8 | width).to_bytes(_HEADER, "little")
 
 
 def _scales_size(numel: int) -> int:

@@ -88,9 +88,7 @@ def commit(shared: Tensor, momentum: Tensor, step: bytes, method: Method, turn: 
         momentum.zero_()
         return
     mu = method.momentum
-    new = momentum.float().mul_(mu / (1 + mu))
-    codec.add_into(new, step, 1 / (method.lr * (1 + mu)))
-    momentum.copy_(new)
+    codec.add_into(momentum.mul_(mu / (1 + mu)), step, 1 / (method.lr * (1 + mu)))
 
 
 def _is_plain_mean(method: Method, turn: Turn) -> bool:
