@@ -41,7 +41,7 @@ def _tuned(case, *rates):
 
 
 def _against_ddp(ddp, *other_rates):
-    """DDP at several rates, and Skerry at the rate of `ddp`, which is the best of them."""
+    """DDP at several rates, and Skerry at the rate of `ddp`. The report compares it with DDP's best."""
     return [*_tuned(ddp, ddp.lr, *other_rates), replace(ddp, method="skerry", link="slow")]
 
 
@@ -59,7 +59,6 @@ GROUPS = {
     "pace": [
         replace(GPT, method="lone", steps=200),
         replace(GPT, link="slow", steps=8),
-        replace(GPT, method="muon", link="slow", steps=8),
         replace(GPT, method="powersgd", link="slow", steps=100),
     ],
     "islands": [

@@ -36,13 +36,13 @@ class Lone:
 
 
 class Ddp(Lone):
+    bucket_mb = None
+
     def __init__(self, model, lr, place):
         super().__init__(model, lr, place)
         address = f"tcp://{place.address}:{place.port}"
         dist.init_process_group("gloo", address, PATIENCE, world_size=place.size, rank=place.index)
         self.model = DistributedDataParallel(model, bucket_cap_mb=self.bucket_mb)
-
-    bucket_mb = None
 
     def finish(self):
         dist.barrier()
@@ -113,7 +113,7 @@ class Torchft(Lone):
             lighthouse_addr=f"http://{place.address}:{place.port}",
             replica_id=str(place.index),
         )
-        # The usual 0.7 and 0.9 are for much longer runs, and do worse here.
+        # The usual 0.7 and 0.9 are meant for runs of many more rounds.
         outer = torch.optim.SGD(model.parameters(), lr=0.9, momentum=0.6, nesterov=True)
         DiLoCo(
             self._manager, [model], self.optimizers[0], outer, sync_every=100, pin_memory=False

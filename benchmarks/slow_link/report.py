@@ -103,11 +103,12 @@ def _paced(results):
 
 
 def _curve(runs, paced):
-    """Times and smoothed training losses. A run from the fast link takes its pace from a short slow one."""
-    run = runs[0]
+    """The median run's times and smoothed losses. One from the fast link is paced by a short slow one."""
+    run = sorted(runs, key=pace)[len(runs) // 2]
     times = run.records[0].times
     if run.case.link == "fast":
-        short = [r for r in paced if r.case.method == run.case.method]
+        like = "ddp" if run.case.method == "muon" else run.case.method  # They send the same bytes.
+        short = [r for r in paced if r.case.method == like]
         if not short:
             return None
         times = [pace(short[0]) * (step + 1) for step in range(len(times))]
