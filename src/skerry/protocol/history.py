@@ -8,16 +8,17 @@ from skerry.protocol.state import Entry, Id, State, advance
 from skerry.protocol.view import Peer, View
 
 BATCH_BYTES = 1 << 20
-ENTRY_BYTES = 2000
-JOINER_FACTOR = 16
-"""How much more history is kept while a joiner, which will need it, fetches the weights."""
-JOINER_SECONDS = 60.0
+BATCH_ENTRIES = 500
+MAX_ENTRIES = 1000
+NEEDED_FACTOR = 16
+"""How much more history is kept for a peer that still needs it, such as a joiner that fetches the weights."""
+ABSENCE_SECONDS = 60.0
 DONOR_GRACE = 3.0
 """Seconds for which a lost donor may come back and go on where it stopped."""
 
 
 def _size(parts: Parts) -> int:
-    return ENTRY_BYTES + sum(map(len, parts))
+    return sum(map(len, parts))
 
 
 class History:
@@ -25,8 +26,8 @@ class History:
         self._view = view
         self._kept: deque[tuple[Entry, Parts]] = deque()
         self._bytes = 0
-        self._joiners: dict[Id, tuple[int, float]] = {}
-        """For each, the first entry that it will need, and when it was last connected."""
+        self._needs: dict[Id, tuple[int, float]] = {}
+        """For each peer, the first entry that it will need, and when it was last connected."""
         self._asked: tuple[Peer, int] | None = None
         self._behind_since: float | None = None
         self._donor_at = 0.0
@@ -44,16 +45,16 @@ class History:
         self._trim(view.state)
 
     def _trim(self, state: State) -> None:
-        view, joiners = self._view, self._joiners
-        for id in view.peers:
-            joiners[id] = (joiners.get(id, (state.index,))[0], view.now)
-        for id, (_, seen_at) in list(joiners.items()):
-            if id in state.members or view.now - seen_at > JOINER_SECONDS:
-                del joiners[id]
-        needed = min((index for index, _ in joiners.values()), default=state.index + 1)
+        view, needs = self._view, self._needs
+        for id, peer in view.peers.items():
+            if peer is not view.own:
+                needs[id] = (max(needs.get(id, (state.index,))[0], peer.index + 1), view.now)
+        for id in [id for id, (_, seen_at) in needs.items() if view.now - seen_at > ABSENCE_SECONDS]:
+            del needs[id]
+        needed = min((index for index, _ in needs.values()), default=state.index + 1)
         while len(self._kept) > 1:
-            factor = JOINER_FACTOR if self._kept[0][0].index >= needed else 1
-            if self._bytes <= factor * view.rules.history_bytes:
+            factor = NEEDED_FACTOR if self._kept[0][0].index >= needed else 1
+            if self._bytes <= factor * view.rules.history_bytes and len(self._kept) <= factor * MAX_ENTRIES:
                 break
             self._bytes -= _size(self._kept.popleft()[1])
 
@@ -69,7 +70,7 @@ class History:
         size = 0
         if self._kept and self._kept[0][0].index <= fetch.index:
             for entry, parts in self._kept:
-                if entry.index >= fetch.index and size < BATCH_BYTES:
+                if entry.index >= fetch.index and size < BATCH_BYTES and len(batch) < BATCH_ENTRIES:
                     batch.append((entry, parts))
                     size += _size(parts)
         self._view.send(peer.island.id, Fetched(fetch.index, tuple(batch)))

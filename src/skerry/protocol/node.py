@@ -196,8 +196,8 @@ class Node:
         if self._history.learning or state.closed:
             return
         self._exchange.poll(state)
-        self._voter.poll(state)
         behind = bool(self._history.ahead())
+        self._voter.poll(state, behind)
         proposer.seek_floor(state, behind)
         # This node's own report may still be on its way to itself.
         if proposer.free and not behind and not view.to_self:

@@ -6,6 +6,7 @@ when it holds all its parts, so a successor can always finish one. Only a propos
 is why it may replace its own entry until then.
 """
 
+from skerry.protocol.arrivals import LINGER
 from skerry.protocol.exchange import Exchange
 from skerry.protocol.messages import Accept, Ballot, Outbid, Parts, Prepare, Promise, Propose
 from skerry.protocol.state import Change, Entry, Id, Island, Round, State
@@ -25,8 +26,11 @@ class Voter:
         self.promised_at = -float("inf")
         self.accepted: tuple[Ballot, Entry, Parts] | None = None
 
-    def poll(self, state: State) -> None:
+    def poll(self, state: State, behind: bool) -> None:
         view = self._view
+        # A restarted island has forgotten its predecessor's votes, so it first hears the survivors out.
+        if view.me.id not in state.members and (behind or not view.reached(view.born + LINGER)):
+            return
         for id, peer in view.peers.items():
             request = peer.request
             if request is None or request.index > state.index + 1:
