@@ -59,7 +59,7 @@ def train(case, place, corpus):
     work.model.zero_grad()
     print("ready", flush=True)
 
-    method = METHODS[case.method](work.model, case.lr, place)
+    method = METHODS[case.method](work.model, case, place)
     losses, times, waited, start = [], [], 0.0, time.perf_counter()
     while method.steps < case.steps:
         loss = forward(work, method.model, work.sample(case.batch, generator))

@@ -25,8 +25,8 @@ def adamw(parameters, lr):
 class Lone:
     """No exchange at all: the pace to match."""
 
-    def __init__(self, model, lr, place):
-        self.model, self.optimizers, self.steps = model, [adamw(model.parameters(), lr)], 0
+    def __init__(self, model, case, place):
+        self.model, self.optimizers, self.steps = model, [adamw(model.parameters(), case.lr)], 0
 
     def step(self):
         self.steps += 1
@@ -38,8 +38,8 @@ class Lone:
 class Ddp(Lone):
     bucket_mb = None
 
-    def __init__(self, model, lr, place):
-        super().__init__(model, lr, place)
+    def __init__(self, model, case, place):
+        super().__init__(model, case, place)
         address = f"tcp://{place.address}:{place.port}"
         dist.init_process_group("gloo", address, PATIENCE, world_size=place.size, rank=place.index)
         self.model = DistributedDataParallel(model, bucket_cap_mb=self.bucket_mb)
@@ -51,26 +51,26 @@ class Ddp(Lone):
 class PowerSgd(Ddp):
     bucket_mb = 1000  # On Gloo the hook needs a single bucket.
 
-    def __init__(self, model, lr, place):
-        super().__init__(model, lr, place)
+    def __init__(self, model, case, place):
+        super().__init__(model, case, place)
         state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
         self.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
 
 class Muon(Ddp):
-    def __init__(self, model, lr, place):
-        super().__init__(model, lr, place)
+    def __init__(self, model, case, place):
+        super().__init__(model, case, place)
         hidden = {p for name, p in model.named_parameters() if ".blocks." in name and p.ndim == 2}
         self.optimizers = [
             torch.optim.Muon(
-                [p for p in model.parameters() if p in hidden], lr, adjust_lr_fn="match_rms_adamw"
+                [p for p in model.parameters() if p in hidden], case.lr, adjust_lr_fn="match_rms_adamw"
             ),
-            adamw((p for p in model.parameters() if p not in hidden), lr),
+            adamw((p for p in model.parameters() if p not in hidden), case.lr),
         ]
 
 
 class Skerry:
-    def __init__(self, model, lr, place):
+    def __init__(self, model, case, place):
         os.environ.update(
             GLOBAL_ADDR=place.address,
             GLOBAL_PORT=str(place.port),
@@ -78,8 +78,8 @@ class Skerry:
             GLOBAL_RANK=str(place.index),
         )
         skerry.init()
-        self.model, self.optimizers = model, [adamw(model.parameters(), lr)]
-        self._diloco = skerry.DiLoCo(model)
+        self.model, self.optimizers = model, [adamw(model.parameters(), case.lr)]
+        self._diloco = skerry.DiLoCo(model, every=case.every)
         self.step, self.finish = self._diloco.step, self._diloco.finish
 
     @property
@@ -90,12 +90,12 @@ class Skerry:
 class Torchft(Lone):
     """torchft's DiLoCo with rounds of 100 steps. It runs from hooks on the optimizer."""
 
-    def __init__(self, model, lr, place):
+    def __init__(self, model, case, place):
         from torchft import Manager, ProcessGroupGloo
         from torchft.coordination import LighthouseServer
         from torchft.local_sgd import DiLoCo
 
-        super().__init__(model, lr, place)
+        super().__init__(model, case, place)
         if place.index == 0:
             self._lighthouse = LighthouseServer(f"0.0.0.0:{place.port}", min_replicas=place.size)
         self._store = dist.TCPStore(place.own_address, 0, is_master=True, wait_for_workers=False)
@@ -105,6 +105,9 @@ class Torchft(Lone):
             state_dict=model.state_dict,
             min_replica_size=place.size,
             use_async_quorum=False,
+            timeout=PATIENCE,
+            quorum_timeout=PATIENCE,
+            connect_timeout=PATIENCE,
             init_sync=False,  # The seeds are equal.
             rank=0,
             world_size=1,
