@@ -11,7 +11,7 @@ import random
 import sys
 import time
 
-from skerry.protocol.messages import Accept
+from skerry.protocol.messages import Accept, Propose
 from tests.protocol.toy import FRAGMENTS, Toy
 
 TICKS = 20
@@ -49,7 +49,7 @@ class World:
         self.now, self._queue, self._order = 0.0, [], itertools.count()
         self.seats, self.everyone, self.cuts = [None] * islands, {}, set()
         self.chosen, self.accepted, self.overruled = {}, collections.defaultdict(set), 0
-        self.transcript, self.trap = [], None
+        self.transcript, self.trap, self._ballots = [], None, {}
         for seat in range(self.founders):
             self.after(self.random.uniform(0, 0.5), None, self.restart, seat)
         self.after(0.5, None, self._dial)
@@ -136,8 +136,10 @@ class World:
     def transmit(self, sender, to, message):
         if (session := sender.sessions.get(to)) is None:
             return
-        if type(message) is Accept:
-            self.accepted[sender.node._voter.accepted[1].key].add(sender)
+        if type(message) is Propose:
+            self._ballots[message.ballot] = message.entry.key
+        elif type(message) is Accept:
+            self.accepted[self._ballots[message.ballot]].add(sender)
         if not session.broken:
             receiver = session.other(sender)
             self.after(self.delay() + 1e-3, receiver, self._deliver, session, sender, receiver, message)
