@@ -26,7 +26,9 @@ def test_one_process(spawn):
         group = dist.group.WORLD
         assert skerry.init() == world and dist.group.WORLD is group
     """
-    assert spawn(*python(source), env={"CUDA_VISIBLE_DEVICES": ""}).succeed() == ""
+    output = spawn(*python(source), env={"CUDA_VISIBLE_DEVICES": ""}).succeed()
+    # The tests turn name look-ups off, which torch remarks on.
+    assert [line for line in output.splitlines() if "hostname of the client socket" not in line] == []
 
 
 def test_arguments_restarts_children_and_a_joiners_number(spawn):

@@ -41,6 +41,8 @@ def create_group(assembly: Assembly, device: torch.device, timeout: float) -> No
             if not wait.pause():
                 raise _blocked(assembly, seconds)
         connecting.result()
+        # A rank that ended at once would otherwise close connections that another is still making.
+        dist.barrier()
     else:
         _explained(lambda: create(device_id=device if "nccl" in backend else None))
     assembly.meeting.store.set_timeout(patience)

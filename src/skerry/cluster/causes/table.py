@@ -54,7 +54,8 @@ CAUSES = {
         (
             *_dialling(r"127(?:\.\d+){3}|::1|::ffff:127(?:\.\d+){3}", Weight.PROOF),
             Sign(r"unable to resolve hostname to a", RETRY),
-            Sign(r"connectfullmesh failed.{0,400}(?:no error|127\.\d+\.\d+\.\d)", LAST_RESORT),
+            # A peer that closed its connection had been reached, so its address was right.
+            Sign(r"connectfullmesh failed.{0,400}(?:no error|(?<!by peer \[)127\.\d+\.\d+\.\d)", LAST_RESORT),
         ),
     ),
     "name-lookup": Cause(
