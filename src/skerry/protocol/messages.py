@@ -44,6 +44,7 @@ class Beat(_Message, frozen=True, tag=1):
 
     run: Text
     index: Count
+    key: Key
     vitals: Vitals
 
 

@@ -100,8 +100,9 @@ class Node:
         peer.heard_at = now
         match message:
             case m.Beat():
-                peer.run = peer.run or message.run
-                peer.index, peer.vitals = max(peer.index, message.index), message.vitals
+                peer.run, peer.vitals = peer.run or message.run, message.vitals
+                if message.run and message.index >= peer.index:
+                    peer.index, peer.key = message.index, message.key
             case m.Report():
                 if peer.report is None or peer.report.serial < message.serial:
                     peer.report = message
@@ -120,7 +121,8 @@ class Node:
             case m.Promise() | m.Accept() | m.Outbid():
                 self._proposer.vote(peer, message)
             case m.Commit():
-                peer.index = max(peer.index, message.index)
+                if message.index >= peer.index:
+                    peer.index, peer.key = message.index, message.key
                 self._commit(state, message.key)
             case m.Fetch():
                 self._history.serve(peer, message)
@@ -267,7 +269,8 @@ class Node:
         if view.now >= self._next_beat:
             self._next_beat = view.now + BEAT
         view.reached(self._next_beat)
-        beat = m.Beat(state.run if state else "", state.index if state else 0, view.own.vitals)
+        run, index, key = (state.run, state.index, state.key) if state else ("", 0, (0, 0))
+        beat = m.Beat(run, index, key, view.own.vitals)
         version = (self._next_beat, beat.run, state and (state.coordinator, state.closed))
         for id, peer in view.peers.items():
             if peer is not view.own and peer.news("beat", version):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from skerry.protocol.actions import Action, Send
 from skerry.protocol.messages import Message, Part, Prepare, Propose, Report, Vitals
-from skerry.protocol.state import Id, Island, State
+from skerry.protocol.state import Id, Island, Key, State
 from skerry.protocol.timeouts import Timeouts
 
 
@@ -31,6 +31,8 @@ class Peer:
     heard_at: float = -1.0
     run: str | None = None
     index: int = 0
+    key: Key | None = None
+    """Of the last entry that it has committed."""
     vitals: Vitals = field(default_factory=Vitals)
     report: Report | None = None
     request: Prepare | Propose | None = None
