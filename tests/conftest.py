@@ -1,9 +1,13 @@
 import contextlib
+import os
 
 import pytest
 
 from testbed import Network, Process, missing_for_network
 from testbed.needs import need
+
+# Before any test imports torch: spinning threads would take the cores from the tests that run beside it.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

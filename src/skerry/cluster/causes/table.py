@@ -36,6 +36,7 @@ def _dialling(address: str, weight: Weight) -> tuple[Sign, ...]:
         Sign(
             rf"connectfullmesh failed.{{0,400}}?(?<![\w.:])(?<!local=\[)(?P<address>{address})(?=[]:]:?\d)",
             weight,
+            unless="closed by peer",
         ),
         Sign(rf"connect (?:timeout )?{gloo}", weight),
         Sign(rf"remote={gloo}", weight, where="connect|so_error", unless="willretry=1"),
