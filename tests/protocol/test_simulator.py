@@ -12,6 +12,12 @@ def test_two_thousand_schedules():
     assert totals["takeovers"] > 500
 
 
+@pytest.mark.parametrize("schedule", [5599, 18705, 56428, 77012, 81138, 88260])
+def test_rare_schedules(schedule):
+    """A joiner's long backlog, and histories that fork after their voters die."""
+    assert all(toy.state.closed for toy in simulator.simulate(schedule).living())
+
+
 def _a_minority_decides(monkeypatch):
     monkeypatch.setattr(
         state.State, "decides", lambda self, voters: 3 * len(list(voters)) >= len(self.members)

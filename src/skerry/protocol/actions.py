@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from skerry.protocol.messages import Message, Parts
-from skerry.protocol.state import Entry, Id, State
+from skerry.protocol.state import Entry, Id, Key, State
 from skerry.protocol.status import Event
 
 
@@ -18,7 +18,7 @@ class Split:
     """Cut this island's update into one share for each owner, and answer with `Node.split`."""
 
     round: int
-    owners_since: int
+    owners_since: Key
     owners: int
 
 

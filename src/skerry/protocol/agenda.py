@@ -40,9 +40,8 @@ class Agenda:
                 return change
             spoilt = any(self._fault(state, work.island) for work in current.round.work)
             return self._round(state) if spoilt else None
-        # A peer may hold an entry whose voters all died. Even an empty change makes this history the longer.
-        peers = self._view.peers.values()
-        forked = any(p.run == state.run and p.index == state.index and p.key != state.key for p in peers)
+        # Of two equally long histories, even an empty change makes this one the longer.
+        forked = any(self._report(id).forked_at == state.index for id in self._view.peers)
         if forked or change != Change(state.coordinator, state.owners):
             return change
         return self._round(state) if state.started else None

@@ -10,7 +10,7 @@ class Exchange:
     def __init__(self, view: View) -> None:
         self._view = view
         self.offer: Offer | None = None
-        self._splitting: tuple[int, int] | None = None
+        self._splitting: tuple[int, Key] | None = None
         self._outgoing: list[Share] = []
         self._incoming: dict[Id, Share] = {}
         self._merging: Key | None = None
@@ -19,11 +19,12 @@ class Exchange:
 
     def split(self, split: Split, shares: list[bytes]) -> None:
         if self._splitting == (split.round, split.owners_since):
-            self._outgoing = [Share(split.round, split.owners_since, data) for data in shares]
+            self._serial += 1
+            self._outgoing = [Share(self._serial, split.round, split.owners_since, data) for data in shares]
 
     def share(self, peer: Peer, share: Share) -> None:
         held = self._incoming.get(peer.island.id)
-        if held is None or (held.round, held.owners_since) <= (share.round, share.owners_since):
+        if held is None or held.serial <= share.serial:
             self._incoming[peer.island.id] = share
 
     def merged(self, key: Key, data: bytes) -> None:
@@ -71,5 +72,5 @@ class Exchange:
             self._splitting, self._outgoing = version, []
             view.actions.append(Split(offer.round, state.owners_since, len(owners)))
         for owner, share in zip(owners, self._outgoing, strict=False):
-            if owner in view.peers and view.peers[owner].news("share", version):
+            if owner in view.peers and view.peers[owner].news("share", share.serial):
                 view.send(owner, share)

@@ -60,6 +60,8 @@ class Report(_Message, frozen=True, tag=2):
     """An entry's index, and the hash of the sender's shared weights after it."""
     knocking: bool = False
     learning: bool = False
+    forked_at: Count | None = None
+    """An index at which one of the sender's peers holds another entry, whose voters have all died."""
 
 
 class Call(_Message, frozen=True, tag=3):
@@ -71,8 +73,9 @@ class Call(_Message, frozen=True, tag=3):
 class Share(_Message, frozen=True, tag=4):
     """The tensors of an update that one owner merges."""
 
+    serial: Count
     round: Count
-    owners_since: Count
+    owners_since: Key
     data: bytes
 
 

@@ -248,6 +248,7 @@ class Node:
 
     def _send_report(self, state: State) -> None:
         view, learning = self.view, self._history.learning
+        level = (peer for peer in view.peers.values() if peer.index == state.index and peer.run == state.run)
         report = m.Report(
             self._report.serial,
             self.stage,
@@ -256,6 +257,7 @@ class Node:
             None if learning else self._digest,
             knocking=view.me.id not in state.members and not learning and self.stage != "left",
             learning=learning,
+            forked_at=state.index if any(peer.key != state.key for peer in level) else None,
         )
         if report != self._report:
             self._report = replace(report, serial=report.serial + 1)

@@ -101,7 +101,8 @@ class State(Struct, frozen=True):
     norms: Annotated[tuple[float, ...], Meta(min_length=1)]
     index: Count = 0
     round: Count = 0
-    owners_since: Count = 0
+    owners_since: Key = (0, 0)
+    """The entry that chose them."""
     restored_at: Count = 0
     """The last round that replaced the shared weights."""
     resumed: Count = 0
@@ -171,7 +172,7 @@ def advance(state: State, entry: Entry) -> tuple[State, list[Event]]:
     if entry.round:
         state = _after_round(state, entry.round, events)
     elif entry.change:
-        state = _after_change(state, entry.change, entry.index, events)
+        state = _after_change(state, entry.change, entry.key, events)
     recent = (*state.events, *events)[-MAX_EVENTS:] if events else state.events
     return replace(state, index=entry.index, key=entry.key, events=recent), events
 
@@ -196,7 +197,7 @@ def _after_round(state: State, round: Round, events: list[Event]) -> State:
     )
 
 
-def _after_change(state: State, change: Change, index: int, events: list[Event]) -> State:
+def _after_change(state: State, change: Change, key: Key, events: list[Event]) -> State:
     members, when = dict(state.members), (state.clock, state.round)
     departed = dict(state.departed)
     for id, why in change.drop:
@@ -215,7 +216,7 @@ def _after_change(state: State, change: Change, index: int, events: list[Event])
         departed=tuple(departed.items())[-MAX_DEPARTED:],
         coordinator=change.coordinator,
         owners=change.owners,
-        owners_since=state.owners_since if change.owners == state.owners else index,
+        owners_since=state.owners_since if change.owners == state.owners else key,
         started=state.started or change.start,
         closed=change.close,
     )

@@ -6,6 +6,8 @@ import sys
 
 
 def _plant(kind, argument):
+    from msgspec.structs import replace
+
     from skerry.link import driver, wire
     from skerry.protocol import actions
 
@@ -33,9 +35,7 @@ def _plant(kind, argument):
             sprung.append(self.worker.run(spoil))
         elif armed and name == "Share" and kind == "garble":
             sprung.append(True)
-            action = actions.Send(
-                action.to, type(message)(message.round, message.owners_since, message.data[:-9])
-            )
+            action = actions.Send(action.to, replace(message, data=message.data[:-9]))
         elif armed and name == kind and (in_round or name in ("Commit", "Apply")):
             # Long enough for part of the message to leave on a shaped link, but not all of a large one.
             sprung.append(asyncio.get_running_loop().call_later(0.01, die))
