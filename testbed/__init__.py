@@ -2,11 +2,13 @@
 
 from testbed.network import Host, Network, missing_for_network
 from testbed.process import Process, clean_environment, free_port, wait_until
+from testbed.warm import Script
 
 __all__ = [
     "Host",
     "Network",
     "Process",
+    "Script",
     "clean_environment",
     "free_port",
     "missing_for_network",

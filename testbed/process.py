@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 _KEPT = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
+_STARTUP = Path(__file__).with_name("startup")
 
 
 def clean_environment(**extra):
@@ -23,6 +24,7 @@ def clean_environment(**extra):
     # torch's store looks up each caller's name, and tests must not wait on a resolver, or ask one.
     env.update(OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1", RES_OPTIONS="attempts:0")
     env.update(extra)
+    env["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [env.get("PYTHONPATH"), _STARTUP])))
     return {name: str(value) for name, value in env.items() if value is not None}
 
 
@@ -38,7 +40,7 @@ def wait_until(condition, what, timeout=120):
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what() if callable(what) else what}")
-        time.sleep(0.02)
+        time.sleep(0.05)
     return value
 
 
@@ -48,9 +50,13 @@ class Process:
     def __init__(self, command, env=None, cwd=None):
         self.command = [str(part) for part in command]
         self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115 (lives as long as this object)
-        self._popen = subprocess.Popen(
+        self._popen = self._start(clean_environment(**(env or {})), cwd)
+        self.pid = self._popen.pid
+
+    def _start(self, env, cwd):
+        return subprocess.Popen(
             self.command,
-            env=clean_environment(**(env or {})),
+            env=env,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
@@ -59,7 +65,6 @@ class Process:
             # A shell starts background jobs with SIGINT ignored, and children would inherit that.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
-        self.pid = self._popen.pid
 
     def __enter__(self):
         return self

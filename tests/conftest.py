@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from testbed import Network, Process, missing_for_network
+from testbed import Network, Process, Script, missing_for_network
 from testbed.needs import need
 
 # Before any test imports torch: spinning threads would take the cores from the tests that run beside it.
@@ -24,3 +24,10 @@ def spawn():
     """Starts a process on this machine: `spawn("skerry", "env", env={...})`. It ends with the test."""
     with contextlib.ExitStack() as stack:
         yield lambda *command, env=None, cwd=None: stack.enter_context(Process(command, env, cwd))
+
+
+@pytest.fixture
+def script():
+    """As `spawn`, for a Python script that uses torch, and quicker to start."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *command, env=None: stack.enter_context(Script(command, env))

@@ -14,6 +14,8 @@ from benchmarks.slow_link.hosts import Place, Record
 from benchmarks.slow_link.methods import METHODS
 from benchmarks.slow_link.works import WORKS
 
+FAST_BF16 = torch.cpu._is_avx512_bf16_supported()
+
 
 def schedule(step, total):
     """Warm-up over the first twentieth, and then a cosine down to a tenth."""
@@ -37,7 +39,7 @@ def prepare(case, corpus):
 
 def forward(work, model, batch):
     # At these sizes on a CPU, plain attention is twice as fast as the fused kind.
-    with torch.autocast("cpu", enabled=work.compiled), sdpa_kernel(SDPBackend.MATH):
+    with torch.autocast("cpu", enabled=work.compiled and FAST_BF16), sdpa_kernel(SDPBackend.MATH):
         return model(*batch)
 
 

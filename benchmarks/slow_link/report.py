@@ -145,6 +145,6 @@ def draw(results, path):
     axes.set_title("2,000 steps of a 0.8M-parameter GPT on two hosts, 10 Mbit/s apart", loc="left")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right", fontsize=9)
+    figure.legend(frameon=False, loc="outside lower center", fontsize=9, ncols=2)
     figure.savefig(path)
     print(f"Drew {path}")

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 from testbed.process import free_port
@@ -21,26 +20,26 @@ def paused_after_second_save(process):
     return json.loads(process.expect(r"paused (\{.*\})")[1])
 
 
-def test_a_lone_island_killed_and_resumed_matches_an_unbroken_one(spawn, tmp_path):
-    unbroken = spawn(sys.executable, LOOP, tmp_path / "unbroken", 0)
-    killed = spawn(sys.executable, LOOP, tmp_path / "killed", 50)
+def test_a_lone_island_killed_and_resumed_matches_an_unbroken_one(script, tmp_path):
+    unbroken = script(LOOP, tmp_path / "unbroken", 0)
+    killed = script(LOOP, tmp_path / "killed", 50)
     paused_after_second_save(killed)
     killed.kill_tree()
-    resumed = result(spawn(sys.executable, LOOP, tmp_path / "killed", 0).succeed())
+    resumed = result(script(LOOP, tmp_path / "killed", 0).succeed())
     assert resumed["resumed_from"] == 40
     assert resumed["weights"] == result(unbroken.succeed())["weights"]
 
 
-def test_after_all_islands_die_the_run_resumes_from_the_one_with_the_newest_state(spawn, tmp_path):
+def test_after_all_islands_die_the_run_resumes_from_the_one_with_the_newest_state(script, tmp_path):
     port = free_port()
-    islands = [start_island(spawn, [LOOP, tmp_path, 50], port, index, 2)[0] for index in range(2)]
+    islands = [start_island(script, [LOOP, tmp_path, 50], port, index, 2)[0] for index in range(2)]
     before = [paused_after_second_save(island) for island in islands]
     for island in islands:
         island.kill_tree()
     shutil.rmtree(max(tmp_path.glob("0/*/step-*")))
     newest = int(max(tmp_path.glob("1/*/step-*")).name.removeprefix("step-"))
 
-    after = [result(output) for output in run_islands(spawn, [LOOP, tmp_path, 0], [1, 1])]
+    after = [result(output) for output in run_islands(script, [LOOP, tmp_path, 0], [1, 1])]
     for seen in after:
         assert seen["resumed_from"] == seen["start"] == seen["schedule"] == newest >= 40
         assert seen["first_loss"] < before[0]["first_loss"] / 2

@@ -20,13 +20,13 @@ def test_the_plain_loop_as_its_docstring_starts_it(spawn):
     assert_one_good_model(spawn("skerry", "run", "--islands", 2, EXAMPLES / "plain.py").succeed(240))
 
 
-@pytest.mark.parametrize(("script", "package"), [("fsdp2.py", "torch"), ("accelerate_loop.py", "accelerate")])
-def test_an_island_of_two_ranks_trains_with_an_island_of_one(spawn, script, package):
+@pytest.mark.parametrize(("file", "package"), [("fsdp2.py", "torch"), ("accelerate_loop.py", "accelerate")])
+def test_an_island_of_two_ranks_trains_with_an_island_of_one(script, file, package):
     need_modules(package)
-    assert_one_good_model("".join(run_islands(spawn, [EXAMPLES / script], [2, 1])))
+    assert_one_good_model("".join(run_islands(script, [EXAMPLES / file], [2, 1])))
 
 
-def test_trainer_fine_tunes_one_model_that_loads_back(spawn, tmp_path):
+def test_trainer_fine_tunes_one_model_that_loads_back(script, tmp_path):
     need_modules("transformers", "accelerate")
     import tokenizers
     import torch
@@ -43,7 +43,7 @@ def test_trainer_fine_tunes_one_model_that_loads_back(spawn, tmp_path):
     (tmp_path / "text").write_text(" ".join(words[1:] * 300))
 
     options = ["--model", tmp_path, "--text", tmp_path / "text", "--out", tmp_path / "out"]
-    for output in run_islands(spawn, [EXAMPLES / "hf_trainer.py", *options], [1, 1]):
+    for output in run_islands(script, [EXAMPLES / "hf_trainer.py", *options], [1, 1]):
         before, after = map(float, re.search(r"held-out loss ([\d.]+) -> ([\d.]+)", output).groups())
         assert after < before - 0.1
     first, second = (

@@ -48,10 +48,10 @@ def test_a_run_that_is_over_trains_no_further(alone):
     assert alone["over"]["clocks"][:2] == [22, 22]
 
 
-def test_two_islands_read_different_data_end_alike_and_resume(spawn, tmp_path):
+def test_two_islands_read_different_data_end_alike_and_resume(script, tmp_path):
     need_modules("transformers", "accelerate")
-    first = [result(output) for output in run_islands(spawn, [TRAINERS, "first", tmp_path], [2, 1])]
-    again = [result(output) for output in run_islands(spawn, [TRAINERS, "again", tmp_path], [2, 1])]
+    first = [result(output) for output in run_islands(script, [TRAINERS, "first", tmp_path], [2, 1])]
+    again = [result(output) for output in run_islands(script, [TRAINERS, "again", tmp_path], [2, 1])]
     for one, other in (first, again):
         assert one["weights"] == other["weights"] == one["evaluated"] == other["evaluated"]
         assert not set(one["data"]) & set(other["data"])

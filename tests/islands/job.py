@@ -2,10 +2,9 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 
-from testbed import wait_until
+from testbed import Script, wait_until
 
 HERE = Path(__file__).parent
 PORT = 29400
@@ -35,9 +34,7 @@ class Job:
         if trap:
             variables |= {"TRAP": trap, "PYTHONPATH": HERE / "traps"}
         argument = json.dumps(self.settings | settings)
-        return (host or self.hosts[index]).start(
-            sys.executable, HERE / script, argument, env=variables | (env or {})
-        )
+        return Script([HERE / script, argument], variables | (env or {}), host=host or self.hosts[index])
 
     def start_ranks(self, index, hosts, **settings):
         """One island with a rank on each of the hosts."""

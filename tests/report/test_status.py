@@ -53,10 +53,10 @@ def test_bad_input_exits_2(spawn, flags, message):
     assert message in process.output
 
 
-def test_a_real_run_is_shown_once_as_json_and_while_an_island_dies(spawn, tmp_path):
+def test_a_real_run_is_shown_once_as_json_and_while_an_island_dies(script, spawn, tmp_path):
     port = free_port()
     first, second = (
-        start_island(spawn, [LOOP, tmp_path, 30], port, i, 2, SKERRY_TOKEN=TOKEN, GLOBAL_UNIQUE_ID=name)[0]
+        start_island(script, [LOOP, tmp_path, 30], port, i, 2, SKERRY_TOKEN=TOKEN, GLOBAL_UNIQUE_ID=name)[0]
         for i, name in enumerate(["oslo", "[red]lima"])
     )
     first.expect("paused")

@@ -33,8 +33,10 @@ def _plant(kind, argument):
         in_round = armed and self.node._exchange.offer is not None
         if armed and name == "Apply" and kind == "bit-rot":
             sprung.append(self.worker.run(spoil))
+        elif armed and name == "Apply" and kind == "garble":
+            # A change of owners makes shares void, so it goes on until one has been opened.
+            sprung.extend(event for event in action.events if "malformed" in event.reason)
         elif armed and name == "Share" and kind == "garble":
-            sprung.append(True)
             action = actions.Send(action.to, replace(message, data=message.data[:-9]))
         elif armed and name == kind and (in_round or name in ("Commit", "Apply")):
             # Long enough for part of the message to leave on a shaped link, but not all of a large one.
