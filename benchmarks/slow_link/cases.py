@@ -24,15 +24,11 @@ class Case:
     islands: int = 2
     link: str = "fast"
     seed: int = 0
-    every: int | None = None
-    """Skerry's, where it is not the default."""
 
     @property
     def name(self):
         shape = f"{self.islands}x{self.batch}x{self.steps}"
-        return (
-            f"{self.work}-{self.method}{self.every or ''}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
-        )
+        return f"{self.work}-{self.method}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
 
 
 GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
@@ -74,7 +70,6 @@ GROUPS = {
     "others": [
         *_against_ddp(Case("code", "ddp", lr=2e-3, steps=1000, batch=6), 4e-3),
         *_against_ddp(Case("images", "ddp", lr=3e-3, steps=2000, batch=32), 1e-3, 1e-2),
-        *_against_ddp(Case("finetune", "ddp", lr=3e-4, steps=400, batch=2), 1e-4),
-        Case("finetune", "skerry", lr=3e-4, steps=400, batch=2, every=20),
+        *_against_ddp(Case("finetune", "ddp", lr=2.5e-5, steps=400, batch=2), 1e-5, 1e-4),
     ],
 }

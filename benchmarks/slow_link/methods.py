@@ -79,7 +79,7 @@ class Skerry:
         )
         skerry.init()
         self.model, self.optimizers = model, [adamw(model.parameters(), case.lr)]
-        self._diloco = skerry.DiLoCo(model, every=case.every)
+        self._diloco = skerry.DiLoCo(model)
         self.step, self.finish = self._diloco.step, self._diloco.finish
 
     @property

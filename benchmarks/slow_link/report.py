@@ -67,7 +67,7 @@ def _row(case, runs, ddp):
     return [
         case.work,
         f"{case.islands} x {case.batch}",
-        NAMES[case.method] + (f", every={case.every}" if case.every else ""),
+        NAMES[case.method],
         case.link,
         f"{case.lr:g}",
         len(runs),

@@ -10,7 +10,7 @@ from skerry.compress import codec, outer
 from skerry.compress.flatten import BAND, LARGEST_GAIN, flatten_
 from skerry.compress.method import Method
 
-TURN = outer.Turn(islands=2, steps=100, every=100, last=False, alone=False)
+TURN = outer.Turn(islands=2, clock=100, every=100, last=False, alone=False)
 EXACT = Method(bits=32)
 AVERAGING = Method(bits=32, flatten=False, lr=1, momentum=0)
 
@@ -31,8 +31,8 @@ def flattened(update):
     return update
 
 
-def step_for(mean, momentum, method=EXACT, turn=TURN, typical_norm=None):
-    data, _ = outer.propose(mean.clone(), momentum, None, method, turn, typical_norm)
+def step_for(mean, momentum, method=EXACT, turn=TURN, **norms):
+    data, _ = outer.propose(mean.clone(), momentum, None, method, turn, **norms)
     return codec.decode(data, mean.numel()).view(mean.shape)
 
 
@@ -108,6 +108,20 @@ def test_the_step_is_the_plain_mean_wherever_a_bold_one_is_unsafe():
     torch.testing.assert_close(step_for(mean, mean, turn=replace(TURN, alone=True)), mean)
 
 
+def test_updates_that_only_nudge_the_weights_are_plainly_averaged():
+    mean = torch.randn(20, 30)
+    nudge, between, stride = (
+        step_for(mean, mean, weights_norm=float(mean.norm()) / share) for share in (0.05, 0.3, 0.6)
+    )
+    torch.testing.assert_close(nudge, mean)
+    torch.testing.assert_close(stride, step_for(mean, mean))
+    assert 1.1 * nudge.norm() < between.norm() < 0.9 * stride.norm()
+    long_run = replace(TURN, clock=12 * TURN.every)
+    torch.testing.assert_close(
+        step_for(mean, mean, turn=long_run, weights_norm=20 * float(mean.norm())), stride
+    )
+
+
 def test_disagreement_lengthens_the_step_up_to_the_root_of_the_islands():
     mean, turn = torch.randn(20, 30), replace(TURN, islands=4)
 
@@ -132,14 +146,15 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
         inputs, noise = torch.randn(2, size, len(target), generator=generator)
         return (own(inputs) - inputs @ target - 0.1 * noise).square().mean()
 
-    def exchange(last):
-        turn, rounds = outer.Turn(islands, every, every, last, alone=False), []
+    def exchange(clock):
+        last = clock == steps
+        turn, rounds = outer.Turn(islands, clock, every, last, alone=False), []
         for index, (shared, *weights) in enumerate(tensors):
             sent = [codec.encode(w, shared, outer.closing(method) if last else method) for w in weights]
             updates = torch.stack([codec.decode(data, shared.numel()) for data in sent])
             mean, typical = updates.mean(0).view(shared.shape), float(updates.norm()) / math.sqrt(islands)
             step, residuals[index] = outer.propose(
-                mean, momenta[index], residuals[index], method, turn, typical
+                mean, momenta[index], residuals[index], method, turn, typical, float(shared.norm())
             )
             rounds.append((sent, step, turn))
         return rounds
@@ -160,7 +175,7 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
         if number % every == 2:
             land(in_flight)
         if number % every == 0:
-            in_flight = exchange(last=number == steps)
+            in_flight = exchange(number)
     land(in_flight)
     return loss(model, 2000).item()
 

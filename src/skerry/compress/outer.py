@@ -19,6 +19,9 @@ _FEEDBACK = 0.5
 """The share of a step's rounding error that the next one undoes. Training repairs the rest by itself."""
 _DOUBT, _OVERSHOOT = -0.2, -0.45
 """Cosines of the mean with the momentum. Between them, the bold step fades to the plain mean."""
+_TUNING, _REMAKING = 0.2, 0.4
+"""How far all turns so far would move the weights at this pace, as a share of their size. Between the two,
+the plain mean grows into the bold step."""
 _LONG_ROUND = 30
 """Shorter rounds are bold only in part: they overshoot before the inner optimizer's momentum can show it."""
 
@@ -29,8 +32,8 @@ class Turn:
 
     islands: int
     """How many islands contributed."""
-    steps: int
-    """The run's steps since this fragment's last round."""
+    clock: int
+    """The run's steps so far."""
     every: int
     last: bool
     """The round is one of those that `finish()` runs."""
@@ -55,17 +58,19 @@ def propose(
     method: Method,
     turn: Turn,
     typical_norm: float | None = None,
+    weights_norm: float = 0.0,
 ) -> tuple[bytes, Tensor | None]:
     """The owner's part: the encoded step for one whole tensor, and the residual to keep if it commits.
 
-    `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is.
+    `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is, and
+    `weights_norm` is the norm of the shared weights.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
     step = mean.contiguous()
     if not _is_plain_mean(method, turn):
         momentum = momentum.view(step.shape)
         if method.flatten:
-            _flattened_step_(step, momentum, method, turn, typical_norm)
+            _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
         else:
             step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
     if method.bits == UNCOMPRESSED:
@@ -73,6 +78,8 @@ def propose(
     if residual is not None and not _is_plain_mean(method, turn):
         step.add_(residual.view(step.shape), alpha=_FEEDBACK)
     data = codec.encode(step, None, _for_steps(method, turn))
+    if _is_plain_mean(method, turn):
+        return data, None
     codec.add_into(step, data, -1.0)
     return data, step.to(state_dtype(method))
 
@@ -96,17 +103,21 @@ def _is_plain_mean(method: Method, turn: Turn) -> bool:
 
 
 def _flattened_step_(
-    mean: Tensor, momentum: Tensor, method: Method, turn: Turn, typical_norm: float | None
+    mean: Tensor, momentum: Tensor, method: Method, turn: Turn, typical: float | None, weights: float
 ) -> None:
     """Turns the mean into the step, in place."""
     length, drift, cosine = _compare(mean, momentum)
     if not (length > 0 and drift > 0):  # Nothing to go by, as in the first round.
         return
+    typical = typical or length
     # An update that points against the momentum is the islands undoing the last step.
-    trust = _clamp((cosine - _OVERSHOOT) / (_DOUBT - _OVERSHOOT), 0, 1) * min(turn.every / _LONG_ROUND, 1)
+    trust = _ramp(cosine, _OVERSHOOT, _DOUBT) * _ramp(turn.every, 0, _LONG_ROUND)
+    # A bold step acts like a higher learning rate, and so makes a pretrained model forget.
+    if weights:
+        trust *= _ramp(turn.clock / turn.every * typical / weights, _TUNING, _REMAKING)
     # Averaging cancels noise, so more islands can afford a longer step: as long as one island's update.
     # Islands that agree gain nothing, and independent noise gains the root of their number.
-    gain = _clamp((typical_norm or length) / length, 1, math.sqrt(turn.islands))
+    gain = _clamp(typical / length, 1, math.sqrt(turn.islands))
     flatten_(mean, trust * gain * method.lr * (1 + method.momentum), keep=1 - trust)
     # Once the updates have died down, old momentum must not carry the weights on.
     mean.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, length / drift))
@@ -120,6 +131,10 @@ def _compare(first: Tensor, second: Tensor) -> tuple[float, float, float]:
         sums += torch.stack([a @ a, b @ b, a @ b])
     norms = sums[:2].sqrt()
     return float(norms[0]), float(norms[1]), float((sums[2] / norms.prod()).nan_to_num(0))
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return _clamp((value - low) / (high - low), 0, 1)
 
 
 def _clamp(value: float, low: float, high: float) -> float:

@@ -112,7 +112,7 @@ class Driver:
             view.rules,
             fragments=len(recipe.fragments()),
             lockstep=not recipe.method.overlap,
-            history_bytes=(2 << 20) + recipe.numel,
+            history_bytes=(2 << 20) + recipe.numel // 2,
         )
         self.worker.prepare(recipe)
 

@@ -135,16 +135,13 @@ class Replica:
             if specs[index].kind == "buffer":
                 steps += [(Box(index), self._merge_buffer(index, pieces))] if pieces else []
                 continue
-            mean = torch.zeros(specs[index].shape)
-            square = 0.0
-            for weight, box, data in pieces:
-                codec.add_into(mean[box.slices], data, weight / total)
-                square += weight / total * codec.norm(data, box.numel(specs[index])) ** 2
+            mean, square = self._mean(index, pieces, total)
+            pieces.clear()  # Beside the largest tensor's mean, these would set the peak of memory.
             method, momentum = self._recipe.method, self._momentum_of(index)
-            step, residual = outer.propose(
-                mean, momentum, self._residual.get(index), method, turn, math.sqrt(square)
-            )
+            norms = math.sqrt(square), float(self._shared[index].norm())
+            step, residual = outer.propose(mean, momentum, self._residual.get(index), method, turn, *norms)
             steps.append((Box(index), step))
+            del mean
             if residual is not None:
                 residuals[index] = residual
         self._proposed = (job.entry.key, residuals)
@@ -206,6 +203,15 @@ class Replica:
             ]
         )
 
+    def _mean(self, index: int, pieces: list[tuple[int, Box, bytes]], total: int) -> tuple[Tensor, float]:
+        """The weighted means of the updates and of their squared norms."""
+        spec = self._recipe.tensors[index]
+        mean, square = torch.zeros(spec.shape), 0.0
+        for weight, box, data in pieces:
+            codec.add_into(mean[box.slices], data, weight / total)
+            square += weight / total * codec.norm(data, box.numel(spec)) ** 2
+        return mean, square
+
     def _merge_buffer(self, index: int, pieces: list[tuple[int, Box, bytes]]) -> bytes:
         """Statistics take the weighted mean, and counters the value of the island that worked most."""
         spec = self._recipe.tensors[index]
@@ -228,7 +234,7 @@ class Replica:
         assert entry.round is not None
         return outer.Turn(
             islands=len(entry.round.work),
-            steps=entry.round.clock - before.merged_at[before.next_fragment],
+            clock=entry.round.clock,
             every=self._recipe.every,
             last=entry.round.last,
             alone=len(before.trainers) == 1,

@@ -96,9 +96,8 @@ class State(Struct, frozen=True):
     coordinator: Id
     owners: tuple[Id, ...]
     clock: Count
-    merged_at: Annotated[tuple[Count, ...], Meta(min_length=1)]
-    """For each fragment, the clock of its last round."""
     norms: Annotated[tuple[float, ...], Meta(min_length=1)]
+    """For each fragment, the usual size of an update in its last round."""
     index: Count = 0
     round: Count = 0
     owners_since: Key = (0, 0)
@@ -116,7 +115,7 @@ class State(Struct, frozen=True):
 
     @property
     def next_fragment(self) -> int:
-        return self.round % len(self.merged_at)
+        return self.round % len(self.norms)
 
     @property
     def trainers(self) -> list[Id]:
@@ -160,7 +159,6 @@ def found(founder: Island, size: int, fragments: int, clock: int) -> State:
         owners=(founder.id,),
         clock=clock,
         resumed=clock,
-        merged_at=(clock,) * fragments,
         norms=(0.0,) * fragments,
         events=(Event(clock, 0, founder.name, "joined", "started the run"),),
     )
@@ -188,11 +186,9 @@ def _after_round(state: State, round: Round, events: list[Event]) -> State:
     events += [Event(round.clock, number, state.name(id), "reset", why) for id, why in round.resets]
     state = replace(state, round=number, clock=round.clock, members=members, positions=positions)
     if round.restore:
-        count = len(state.merged_at)
-        return replace(state, restored_at=number, merged_at=(round.clock,) * count, norms=(0.0,) * count)
+        return replace(state, restored_at=number, norms=(0.0,) * len(state.norms))
     return replace(
         state,
-        merged_at=tuple(round.clock if i == fragment else at for i, at in enumerate(state.merged_at)),
         norms=tuple(round.norm if i == fragment else norm for i, norm in enumerate(state.norms)),
     )
 
