@@ -26,9 +26,9 @@ def _plant(kind, argument):
 
         message = action.message if isinstance(action, actions.Send) else action
         state, name = self.node.state, type(message).__name__
-        armed = (
-            not sprung and state and state.last_round(self.node.view.me.id) and len(state.owners) >= argument
-        )
+        # Every member must have trained: a death in the middle of an admission can leave no majority.
+        armed = not sprung and state and len(state.owners) >= argument
+        armed = armed and self.node.view.me.id in state.members and all(map(state.last_round, state.members))
         armed = armed and len(self.node.view.peers) >= argument
         in_round = armed and self.node._exchange.offer is not None
         if armed and name == "Apply" and kind == "bit-rot":
