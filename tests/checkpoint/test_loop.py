@@ -40,8 +40,10 @@ def test_after_all_islands_die_the_run_resumes_from_the_one_with_the_newest_stat
     newest = int(max(tmp_path.glob("1/*/step-*")).name.removeprefix("step-"))
 
     after = [result(output) for output in run_islands(script, [LOOP, tmp_path, 0], [1, 1])]
+    # Island 0 borrows the optimizer and its step from island 1, which does not stand still for that.
+    assert after[0]["start"] >= after[1]["start"] == newest >= 40
     for seen in after:
-        assert seen["resumed_from"] == seen["start"] == seen["schedule"] == newest >= 40
+        assert (seen["resumed_from"], seen["schedule"]) == (newest, seen["start"])
         assert seen["first_loss"] < before[0]["first_loss"] / 2
     assert after[0]["weights"] == after[1]["weights"]
     # Island 0 lost its own note of the data after step 20, but neither may go back to the start.
