@@ -66,20 +66,19 @@ def propose(
     `weights_norm` is the norm of the shared weights.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
-    step = mean.contiguous()
-    if not _is_plain_mean(method, turn):
-        momentum = momentum.view(step.shape)
-        if method.flatten:
-            _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
-        else:
-            step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
-    if method.bits == UNCOMPRESSED:
-        return codec.encode(step, None, method), None
-    if residual is not None and not _is_plain_mean(method, turn):
-        step.add_(residual.view(step.shape), alpha=_FEEDBACK)
-    data = codec.encode(step, None, _for_steps(method, turn))
+    step, coding = mean.contiguous(), _for_steps(method, turn)
     if _is_plain_mean(method, turn):
-        return data, None
+        return codec.encode(step, None, coding), None
+    momentum = momentum.view(step.shape)
+    if method.flatten:
+        _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
+    else:
+        step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
+    if method.bits == UNCOMPRESSED:
+        return codec.encode(step, None, coding), None
+    if residual is not None:
+        step.add_(residual.view(step.shape), alpha=_FEEDBACK)
+    data = codec.encode(step, None, coding)
     codec.add_into(step, data, -1.0)
     return data, step.to(state_dtype(method))
 
@@ -142,6 +141,8 @@ def _clamp(value: float, low: float, high: float) -> float:
 
 
 def _for_steps(method: Method, turn: Turn) -> Method:
+    if method.bits == UNCOMPRESSED:
+        return method
     if turn.alone:
         return replace(method, bits=8)
     if turn.last:
