@@ -14,7 +14,7 @@ from benchmarks.slow_link.hosts import Place, Record
 from benchmarks.slow_link.methods import METHODS
 from benchmarks.slow_link.works import WORKS
 
-FAST_BF16 = torch.cpu._is_avx512_bf16_supported()
+FAST_BF16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def schedule(step, total):
