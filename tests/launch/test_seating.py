@@ -63,6 +63,10 @@ def test_two_ranks_on_one_gpu_are_refused_under_nccl_only():
     assert seat_all(on("aaa", gpus=GPUS[:2]))[2].gpu == 0
 
 
+def test_containers_may_share_a_gpu():
+    assert [seat.gpu for seat in seat_all(on("ab", gpus=GPUS[:1], backend="nccl")).values()] == [0, 0]
+
+
 def test_cores_are_shared_among_ranks_bound_to_the_same_ones():
     seats = seat_all([Caller("a", rank, 3, cpus=cpus) for rank, cpus in enumerate("xxy")])
     assert [seats[rank].sharers for rank in range(3)] == [2, 2, 1]

@@ -172,10 +172,9 @@ def _in_device_order(host: list[Caller], gpus: dict[int, Gpu]) -> list[Caller]:
     return sorted(host, key=lambda c: (c.rank != 0, gpus[c.rank].bus if by_bus else "", gpus[c.rank].index))
 
 
-def _check_gpus(callers: Sequence[Caller], gpus: dict[int, Gpu]) -> None:
-    users = _group(
-        (c for c in callers if "nccl" in c.backend and c.rank in gpus), lambda c: gpus[c.rank].uuid
-    )
+def _check_gpus(host: Sequence[Caller], gpus: dict[int, Gpu]) -> None:
+    """NCCL lets ranks share a GPU only if their host names differ, as containers' do."""
+    users = _group((c for c in host if "nccl" in c.backend and c.rank in gpus), lambda c: gpus[c.rank].uuid)
     for uuid, group in users.items():
         if len(group) > 1:
             raise Fault(
@@ -189,7 +188,8 @@ def seat_all(callers: Sequence[Caller]) -> dict[int, Seat]:
     """Seats by claimed rank, for a complete roll. Hosts come in the order of their lowest ranks."""
     hosts = list(_group(callers, lambda caller: (caller.host, caller.machine)).values())
     gpus = {rank: gpu for host in hosts for rank, gpu in _gpus(host).items()}
-    _check_gpus(callers, gpus)
+    for host in hosts:
+        _check_gpus(host, gpus)
     outward = [host[0] for host in hosts if not is_loopback(host[0].address)][:2]
     seats: dict[int, Seat] = {}
     for node_rank, host in enumerate(hosts):
