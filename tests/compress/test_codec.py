@@ -148,6 +148,14 @@ def test_a_large_half_precision_tensor_takes_every_value(either, bits):
     assert torch.equal(target, expected)
 
 
+@pytest.mark.parametrize("bits", [3, 8, 32])
+def test_a_tensor_encodes_alike_whole_and_in_parts(either, monkeypatch, bits):
+    local, base = torch.randn(20_001).bfloat16(), torch.randn(20_001)
+    whole = codec.encode(local, base, Method(bits))
+    monkeypatch.setattr(codec, "part_size", lambda _: 1024)
+    assert codec.encode(local, base, Method(bits)) == whole
+
+
 def test_a_piece_of_the_wrong_size_is_refused(either):
     data = codec.encode(torch.randn(5000), None, Method())
     for bad, numel in [

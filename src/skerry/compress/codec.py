@@ -27,8 +27,6 @@ except ImportError:  # Installed without a C compiler.
 _HEADER = 8
 _SMALL = 4096
 """Pieces of up to this many values get 8 bits: they cost little, and have no bulk to hide errors in."""
-_PART = 2**18
-"""Larger tensors are decoded in parts of this many values, to spare an fp32 copy of the whole."""
 _STORED, _ZSTD = b"\0", b"\1"
 
 
@@ -42,18 +40,21 @@ def encode(local: Tensor, base: Tensor | None, method: Method) -> bytes:
     header = _header(numel, width)
     if not numel:
         return header
-    if base is not None and not (kernel and width != UNCOMPRESSED and _is_plain(local) and _is_plain(base)):
-        # Rounding base first keeps the part of it that a bf16 weight cannot hold out of the update.
-        local, base = local.float() - base.reshape(-1).to(local.device, local.dtype), None
-    values = local.float().contiguous()
-    if width == UNCOMPRESSED:
-        return b"".join([header, _memory(values.cpu())])
-    if kernel and values.is_cpu:
-        body = numpy.empty(_body_size(numel, width), numpy.uint8)
-        kernel.quantise(_memory(values), b"" if base is None else _memory(base), width, spacing, body)
-        return b"".join([header, body.data])
-    scales, codes = reference.quantise(values, width, spacing)
-    return b"".join([header, _memory(scales.view(torch.uint8).cpu()), _memory(codes.cpu())])
+    if kernel and width != UNCOMPRESSED and _is_plain(local) and (base is None or _is_plain(base)):
+        return b"".join([header, *_quantise(local, base, width, spacing)])
+    parts, size = [], part_size(local)
+    for start in range(0, numel, size):
+        values = local[start : start + size].float().contiguous()
+        if base is not None:
+            # Rounding base first keeps what a bf16 weight cannot hold out of the update.
+            values = values - base.view(-1)[start : start + size].to(local.device, local.dtype)
+        parts.append(_quantise(values.float(), None, width, spacing))
+    return b"".join([header, *(scales for scales, _ in parts), *(codes for _, codes in parts)])
+
+
+def part_size(tensor: Tensor) -> int:
+    """How many values to work on at a time, so that copies fit a CPU's cache, or take little of a GPU."""
+    return 2**18 if tensor.is_cpu else 2**20
 
 
 def decode(data: bytes, numel: int, device: torch.device | str = "cpu") -> Tensor:
@@ -78,10 +79,9 @@ def add_into(target: Tensor, data: bytes, scale: float = 1.0) -> None:
     width, body = _open(data, target.numel())
     if kernel and width != UNCOMPRESSED and _is_plain(target):
         kernel.dequantise(body, width, _memory(target), True, scale)
-    elif target.numel() > _PART and target.is_cpu and target.is_contiguous():
-        for part, piece in zip(
-            target.view(-1).split(_PART), _parts(body, width, target.numel()), strict=True
-        ):
+    elif target.numel() > (size := part_size(target)) and target.is_contiguous():
+        pieces = _parts(body, width, target.numel(), size)
+        for part, piece in zip(target.view(-1).split(size), pieces, strict=True):
             add_into(part, piece, scale)
     else:
         # Two roundings, as in the kernel: add_(alpha=) fuses them on some machines only.
@@ -143,6 +143,18 @@ def _precision(bits: float, numel: int) -> tuple[int, float]:
     return 4 if bits <= 3 else 8, math.sqrt(2 * math.pi * math.e / (4**bits - math.pi * math.e / 6))
 
 
+def _quantise(values: Tensor, base: Tensor | None, width: int, spacing: float) -> tuple[memoryview, ...]:
+    """The scales and codes of flat fp32 values. Only the kernel takes a base."""
+    if width == UNCOMPRESSED:
+        return memoryview(b""), _memory(values.cpu())
+    if kernel and values.is_cpu:
+        body, split = numpy.empty(_body_size(len(values), width), numpy.uint8), _scales_size(len(values))
+        kernel.quantise(_memory(values), b"" if base is None else _memory(base), width, spacing, body)
+        return body.data[:split], body.data[split:]
+    scales, codes = reference.quantise(values, width, spacing)
+    return _memory(scales.view(torch.uint8).cpu()), _memory(codes.cpu())
+
+
 def _open(data: bytes, numel: int) -> tuple[int, memoryview]:
     """The width and body of a piece that is checked to hold `numel` values."""
     if len(data) < _HEADER:
@@ -157,12 +169,12 @@ def _open(data: bytes, numel: int) -> tuple[int, memoryview]:
     return width, memoryview(data)[_HEADER:]
 
 
-def _parts(body: memoryview, width: int, numel: int) -> Iterator[bytes]:
-    """The piece as pieces of _PART values."""
+def _parts(body: memoryview, width: int, numel: int, size: int) -> Iterator[bytes]:
+    """The piece as pieces of `size` values."""
     split = 0 if width == UNCOMPRESSED else _scales_size(numel)
     scales, codes = body[:split], body[split:]
-    for start in range(0, numel, _PART):
-        end = start + _PART
+    for start in range(0, numel, size):
+        end = start + size
         yield b"".join(
             [
                 _header(min(end, numel) - start, width),

@@ -20,7 +20,8 @@ def quantise(values: Tensor, width: int, spacing: float) -> tuple[Tensor, Tensor
     allow. Its largest value falls on a level, so nothing is clipped.
     """
     zero = 1 << (width - 1)
-    blocks = torch.nn.functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
+    padding = -len(values) % BLOCK
+    blocks = (torch.nn.functional.pad(values, (0, padding)) if padding else values).view(-1, BLOCK)
     counts = (len(values) - BLOCK * torch.arange(len(blocks), device=values.device)).clamp(max=BLOCK)
     largest = blocks.abs().amax(dim=1)
     rms = (blocks.square().sum(dim=1) / counts).sqrt()

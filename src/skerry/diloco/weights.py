@@ -7,6 +7,7 @@ while the round was in flight, and the whole update if the round went ahead with
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import IO
 
 import torch
@@ -158,11 +159,13 @@ class Weights:
         spec, box, shared = self.specs[index], self._pieces[index].box, self._shared[index]
         narrow = local is not None and local.itemsize < 4
         before = shared.clone() if narrow else shared
+        block = codec.decode(step, spec.numel).view(spec.shape)[box.slices] if box.shape else None
         for target in [shared] if local is None or narrow else [shared, local]:
-            if box.shape:
-                target += codec.decode(step, spec.numel, target.device).view(spec.shape)[box.slices]
-            else:
+            if block is None:
                 codec.add_into(target, step)
+                continue
+            for rows in _rows(target):
+                target[rows] += block[rows].to(target.device)
         if local is not None and narrow:
             _move(local, before, shared, 1.0, sent)
         elif local is not None and sent:
@@ -190,7 +193,18 @@ def _move(local: Tensor, old: Tensor, new: Tensor, keep: float, sent: bytes | No
     A bf16 model is measured against the shared weights as it could hold them. Otherwise rounding would count
     as progress, and undo every step that is smaller than its precision.
     """
-    progress = local.float() - old.to(local.device, local.dtype)
-    if sent:
-        codec.add_into(progress, sent, -1.0)
-    local.copy_(progress.mul_(keep).add_(new.to(local.device, local.dtype)))
+    merged = codec.decode(sent, local.numel()).view(local.shape) if sent else None
+    for rows in _rows(local):
+        progress = local[rows].float() - old[rows].to(local.device, local.dtype)
+        if merged is not None:
+            progress -= merged[rows].to(local.device)
+        local[rows] = progress.mul_(keep).add_(new[rows].to(local.device, local.dtype))
+        del progress
+
+
+def _rows(tensor: Tensor) -> list[slice | EllipsisType]:
+    """Indices that cover the tensor in parts, so that a GPU never holds a copy of the whole."""
+    if tensor.numel() <= (size := codec.part_size(tensor)):
+        return [...]
+    count = max(1, size * len(tensor) // tensor.numel())
+    return [slice(start, start + count) for start in range(0, len(tensor), count)]
