@@ -1,5 +1,9 @@
-"""The codec's speed on one core: the fused kernel against the same work in plain torch operations."""
+"""The codec's speed on one core: the fused kernel against the same work in plain torch operations.
 
+With `--gpu`, the speed of those operations on weights that lie on a GPU, and shared weights on the host.
+"""
+
+import argparse
 import time
 from unittest import mock
 
@@ -18,16 +22,21 @@ def speed(work, repeats=5):
     for _ in range(repeats):
         start = time.perf_counter()
         work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     return 4 * VALUES / min(seconds) / 1e9
 
 
 def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.codec", description=__doc__)
+    parser.add_argument("--gpu", action="store_const", const="cuda", default="cpu", dest="device")
+    device = parser.parse_args().device
     if codec.kernel is None:
         raise SystemExit("The kernel is not built. Install a C compiler, and then Skerry again.")
     torch.set_num_threads(1)
     method, base = Method(), torch.randn(VALUES)
-    local = base + 0.01 * torch.randn(VALUES)
+    local = (base + 0.01 * torch.randn(VALUES)).to(device)
     data = codec.encode(local, base, method)
     wire = codec.pack(data)
 
@@ -38,17 +47,25 @@ def main():
     works = {
         "Encode": lambda: codec.encode(local, base, method),
         "Encode with error feedback": with_feedback,
-        "Decode to a new tensor": lambda: codec.decode(data, VALUES),
+        "Decode to a new tensor": lambda: codec.decode(data, VALUES, device),
         "Decode and add": lambda: codec.add_into(local, data),
     }
-    print("| GB of fp32 a second | Kernel | Plain torch | Ratio |\n|---|---|---|---|")
+    if device == "cuda":
+        for name, work in works.items():
+            print(f"{name}: {speed(work):.1f} GB of fp32 a second")
+        return
+    print("| GB of fp32 a second | Kernel | Plain torch | Ratio | In cache-sized parts | Ratio |")
+    print("|---" * 6 + "|")
     for name, work in works.items():
         fused = speed(work)
         with mock.patch.object(codec, "kernel", None):
-            plain = speed(work)
-        print(f"| {name} | {fused:.1f} | {plain:.2f} | {fused / plain:.1f}x |")
-    print(f"| Pack | {speed(lambda: codec.pack(data)):.1f} | | |")
-    print(f"| Unpack | {speed(lambda: codec.unpack(wire, VALUES)):.1f} | | |")
+            in_parts = speed(work)
+            with mock.patch.object(codec, "part_size", lambda _: VALUES):
+                whole = speed(work)
+        rivals = "".join(f" {plain:.2f} | {fused / plain:.1f}x |" for plain in (whole, in_parts))
+        print(f"| {name} | {fused:.1f} |{rivals}")
+    print(f"| Pack | {speed(lambda: codec.pack(data)):.1f} | | | | |")
+    print(f"| Unpack | {speed(lambda: codec.unpack(wire, VALUES)):.1f} | | | | |")
     print(f"\n{8 * len(wire) / VALUES:.2f} bits a value on the wire")
 
 

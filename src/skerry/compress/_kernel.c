@@ -28,9 +28,16 @@
 
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
+#define PREFETCH(address) __builtin_prefetch((const void *)(address))
 #else
 #define INLINE static inline
+#define PREFETCH(address)
 #endif
+
+/* Asks for the values a page on, since a processor's own prefetcher stops at the end of each page. */
+INLINE void look_ahead(const float *block) {
+    for (int line = 0; line < BLOCK * 4; line += 64) PREFETCH((uintptr_t)block + 4096 + line);
+}
 
 INLINE uint32_t to_bits(float value) {
     uint32_t bits;
@@ -87,10 +94,13 @@ DISPATCHED static void quantise(const float *local, const float *base, Py_ssize_
         float values[BLOCK];
         const int count = count_values(numel, block);
         const Py_ssize_t start = block * BLOCK;
-        if (base)
+        look_ahead(local + start);
+        if (base) {
+            look_ahead(base + start);
             for (int i = 0; i < count; i++) values[i] = local[start + i] - base[start + i];
-        else
+        } else {
             memcpy(values, local + start, count * sizeof(float));
+        }
         for (int i = count; i < BLOCK; i++) values[i] = 0;
 
         const uint32_t scale = choose_scale(values, count, zero - 1, spacing);
@@ -130,10 +140,12 @@ DISPATCHED static void dequantise(const uint8_t *scales, int width, float *targe
         const float scale = load_scale(scales, block);
         const int count = count_values(numel, block);
         float *out = target + block * BLOCK;
-        if (add)
+        if (add) {
+            look_ahead(out);
             for (int i = 0; i < count; i++) out[i] += multiples[i] * scale * factor;
-        else
+        } else {
             for (int i = 0; i < count; i++) out[i] = multiples[i] * scale;
+        }
     }
 }
 
