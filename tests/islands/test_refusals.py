@@ -9,6 +9,7 @@ import pytest
 
 from skerry.cluster.islands import read_run
 from skerry.errors import SetupError
+from skerry.link.wire import VERSION
 from testbed import free_port, wait_until
 from tests.islands.job import HERE, PORT, Job, log, rounds
 
@@ -31,7 +32,7 @@ def test_misfits_end_with_the_cause_and_the_run_is_unharmed(network, tmp_path):
         "Duplicate GLOBAL_UNIQUE_ID.* west": lambda: job.start(
             None, visitor, env={"GLOBAL_UNIQUE_ID": "west"}
         ),
-        "protocol version 2, and the run speaks version 1": lambda: job.start(
+        f"protocol version {VERSION + 1}, and the run speaks version {VERSION}": lambda: job.start(
             None, visitor, trap="version 0"
         ),
         "SKERRY_TOKEN is not set.*skerry token": lambda: job.start(None, visitor, env={"SKERRY_TOKEN": None}),

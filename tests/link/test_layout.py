@@ -19,6 +19,7 @@ def test_every_tensor_has_one_fragment_and_one_owner(sizes, every, owners):
     loads = [sum(size for index, size in enumerate(sizes) if slots[index] == slot) for slot in range(owners)]
     assert sum(loads) == sum(sizes)
     assert max(loads) - min(loads) <= max(sizes)
+    assert loads[0] == min(loads)
 
 
 def test_differences_are_named():

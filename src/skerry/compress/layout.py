@@ -81,13 +81,18 @@ class Recipe(Struct, frozen=True):
         return [group for group in groups if group] or [[]]
 
     def slots(self, owners: int) -> dict[int, int]:
-        """Which owner merges each tensor: balanced over the whole model, and spread within each fragment."""
+        """Which owner merges each tensor: balanced over the whole model, and spread within each fragment.
+
+        The first owner gets the least, since it is usually the coordinator, which has other things to send.
+        """
         loads, slots = [0] * owners, {}
         for index in sorted(range(len(self.tensors)), key=lambda index: -self.tensors[index].numel):
             if self.tensors[index].kind != "frozen":
                 slots[index] = loads.index(min(loads))
                 loads[slots[index]] += self.tensors[index].numel
-        return slots
+        lightest_first = sorted(range(owners), key=loads.__getitem__)
+        places = {slot: place for place, slot in enumerate(lightest_first)}
+        return {index: places[slot] for index, slot in slots.items()}
 
     def difference(self, run: "Recipe") -> str | None:
         """The first way in which this island differs from the run."""
