@@ -99,7 +99,7 @@ def _environment() -> dict[str, str]:
     env.setdefault("OMP_NUM_THREADS", str(max(1, min(8, (os.cpu_count() or 1) // 4))))
     # With an arena for each of gRPC's threads, freed blocks would pile up over a long run.
     env.setdefault("MALLOC_ARENA_MAX", "2")
-    env.setdefault("MALLOC_MMAP_THRESHOLD_", "262144")  # Freed tensors go back to the system.
+    env.setdefault("MALLOC_MMAP_THRESHOLD_", "1500000")  # Freed tensors go back to the system.
     # It must import the very packages that this process does, but not the modules beside the user's script.
     home, path = str(Path(__file__).parents[2]), [str(entry) for entry in sys.path[1:] if entry]
     env["PYTHONPATH"] = os.pathsep.join(path if home in path else [home, *path])

@@ -1,6 +1,7 @@
 """The one thread that touches tensors, so that arithmetic never delays a heartbeat."""
 
 import asyncio
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from skerry.link.replica import Replica
 
 _Result = TypeVar("_Result")
+
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+"""Gives freed memory back to the system, where glibc would keep it."""
 
 
 class Worker:
@@ -51,6 +55,7 @@ class Worker:
         def work() -> None:
             try:
                 loop.call_soon_threadsafe(report, job())
+                _trim_heap(0)
             except Exception as error:  # noqa: BLE001 (ends the process, with this as the reason)
                 loop.call_soon_threadsafe(self._crashed, error)
 
