@@ -58,8 +58,13 @@ def test_the_kernel_agrees_with_the_reference(kernel, monkeypatch, numel, bits):
     assert same_bits(decoded, plain_decoded)
     assert same_bits(added, plain_added)
     assert norm == pytest.approx(plain_norm)
-    # The two encoders may settle a value that lies halfway between levels differently.
+    # The two encoders sum in different orders, and so may give a rare block different levels.
     assert (codec.decode(codec.encode(local, base, Method(bits)), numel) != decoded).sum() <= numel / 200
+
+
+def test_ties_round_without_bias(either):
+    values = torch.tensor([127, 0.5, -0.5, 1.5, -1.5, 2.5, -2.5] + [0] * 249)
+    assert round_trip(values)[:7].tolist() == [127, 0, 0, 2, -2, 2, -2]
 
 
 def test_the_format_is_fixed(either):

@@ -12,6 +12,8 @@
 #define HALF (BLOCK / 2)
 #define LANES 16
 #define SMALLEST_SCALE 0x1p-120f
+/* Adding it leaves the nearest whole number in a float's low bits. Ties, common in bf16, go to even. */
+#define ROUNDER 0x1.8p23f
 #define BF16_INFINITY 0x7f80
 #define BF16_NAN 0x7fc0
 
@@ -111,13 +113,13 @@ DISPATCHED static void quantise(const float *local, const float *base, Py_ssize_
             continue;
         }
         /* Rounding the scale moves a multiple by under a half, so every code fits its width. */
-        const float inverse = 1 / from_bits(scale << 16), shift = zero + 0.5f;
+        const float inverse = 1 / from_bits(scale << 16), shift = ROUNDER + zero;
         if (width == 4)
             for (int i = 0; i < HALF; i++)
-                codes[i] = (uint8_t)((int)(values[i] * inverse + shift) |
-                                     (int)(values[HALF + i] * inverse + shift) << 4);
+                codes[i] = (uint8_t)(to_bits(values[i] * inverse + shift) |
+                                     to_bits(values[HALF + i] * inverse + shift) << 4);
         else
-            for (int i = 0; i < BLOCK; i++) codes[i] = (uint8_t)(int)(values[i] * inverse + shift);
+            for (int i = 0; i < BLOCK; i++) codes[i] = (uint8_t)to_bits(values[i] * inverse + shift);
     }
 }
 

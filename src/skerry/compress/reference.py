@@ -28,7 +28,7 @@ def quantise(values: Tensor, width: int, spacing: float) -> tuple[Tensor, Tensor
     levels = (largest / (spacing * rms)).nan_to_num(1).round().clamp(1, zero - 1)
     scales = (largest / levels).clamp(min=SMALLEST_SCALE).bfloat16()
     scales = torch.where(scales.isfinite(), scales, torch.nan)
-    multiples = (blocks / scales.float()[:, None]).nan_to_num_(0).round_().clamp_(1 - zero, zero - 1)
+    multiples = (blocks * (1 / scales.float()[:, None])).nan_to_num_(0).round_().clamp_(1 - zero, zero - 1)
     codes = multiples.add_(zero).to(torch.uint8)
     if width == 4:
         codes = codes[:, : BLOCK // 2] | (codes[:, BLOCK // 2 :] << 4)
