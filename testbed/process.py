@@ -18,11 +18,11 @@ _STARTUP = Path(__file__).with_name("startup")
 
 
 def clean_environment(**extra):
-    """Variables for a child: none of a launcher's, one thread, and this interpreter first on PATH."""
+    """Variables for a child: none of a launcher's, one thread, no GPU, and this interpreter first on PATH."""
     env = {k: v for k, v in os.environ.items() if k in _KEPT or k.startswith(("HF_", "OPENBLAS_"))}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env.get('PATH', os.defpath)}"
     # torch's store looks up each caller's name, and tests must not wait on a resolver, or ask one.
-    env.update(OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1", RES_OPTIONS="attempts:0")
+    env.update(OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1", RES_OPTIONS="attempts:0", CUDA_VISIBLE_DEVICES="")
     env.update(extra)
     env["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [env.get("PYTHONPATH"), _STARTUP])))
     return {name: str(value) for name, value in env.items() if value is not None}

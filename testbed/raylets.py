@@ -44,6 +44,7 @@ def start_ray(network, gpus, cpus):
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / "sitecustomize.py").write_text(_HOOK.format(head=head))
     env = {
+        "CUDA_VISIBLE_DEVICES": None,  # Ray would refuse more GPUs than this names.
         "HOME": home,
         "PYTHONPATH": home,
         "RAY_USAGE_STATS_ENABLED": 0,

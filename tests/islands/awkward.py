@@ -27,6 +27,7 @@ class Awkward(nn.Module):
 
 
 def loss_on(tokens):
+    tokens = tokens.to(world.device)
     return nn.functional.cross_entropy(model(tokens), tokens % 10 + 1)
 
 
@@ -40,7 +41,7 @@ def evaluate():
 
 world = skerry.init()
 torch.manual_seed(world.island)
-model = Awkward()
+model = Awkward().to(world.device)
 frozen_at_first = digest(model.frozen)
 if world.size > 1:
     for module in (model.narrow, model):
@@ -53,7 +54,7 @@ wide = torch.optim.AdamW(
 )
 narrow = torch.optim.AdamW(model.narrow.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(wide, 120)
-scaler = torch.amp.GradScaler("cpu", enabled=True)
+scaler = torch.amp.GradScaler(world.device.type)
 diloco = skerry.DiLoCo(
     model, every=10, state={"wide": wide, "narrow": narrow, "scheduler": scheduler, "scaler": scaler}
 )

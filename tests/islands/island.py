@@ -44,10 +44,10 @@ def wrap(model, how):
     if how in ("fsdp", "hsdp"):
         from torch.distributed.fsdp import fully_shard
 
-        mesh = None
+        mesh, device = None, model[0].weight.device.type
         if how == "hsdp":
             mesh = dist.init_device_mesh(
-                "cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("copy", "shard")
+                device, (2, dist.get_world_size() // 2), mesh_dim_names=("copy", "shard")
             )
         for module in (model[2], model):
             fully_shard(module, mesh=mesh)
@@ -58,7 +58,7 @@ def digest(model):
     found = hashlib.sha256()
     for tensor in getattr(model, "module", model).state_dict().values():
         tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        found.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+        found.update(tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes())
     return found.hexdigest()
 
 
@@ -82,8 +82,8 @@ def misbehave(kind, model, optimizer, diloco):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def stop_asked(settings):
-    asked = torch.tensor(int(bool(settings.stop_file) and Path(settings.stop_file).exists()))
+def stop_asked(settings, device):
+    asked = torch.tensor(int(bool(settings.stop_file) and Path(settings.stop_file).exists()), device=device)
     if dist.get_world_size() > 1:
         dist.all_reduce(asked)
     return bool(asked)
@@ -91,10 +91,10 @@ def stop_asked(settings):
 
 def main(settings):
     world = skerry.init()
-    inputs = torch.randn(100_000, 16, generator=torch.Generator().manual_seed(1))
+    inputs = torch.randn(100_000, 16, generator=torch.Generator().manual_seed(1)).to(world.device)
     targets = (inputs[:, :4].sum(1, keepdim=True) / 2).sin()
     torch.manual_seed(settings.seed)
-    model = wrap(build(settings.width, settings.depth), settings.wrap)
+    model = wrap(build(settings.width, settings.depth).to(world.device), settings.wrap)
     optimizer = torch.optim.AdamW(model.parameters(), lr=min(3e-3, 0.3 / settings.width))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 200))
     diloco = skerry.DiLoCo(
@@ -116,7 +116,7 @@ def main(settings):
     batches = torch.utils.data.BatchSampler(world.sampler(inputs), 32, drop_last=True)
     taken, first_batch, stream = 0, None, iter(batches)
     say(f"began {json.dumps(began)}")
-    while diloco.steps < settings.total and not stop_asked(settings):
+    while diloco.steps < settings.total and not stop_asked(settings, world.device):
         start = time.monotonic()
         batch = next(stream, None) or next(stream := iter(batches))
         first_batch = first_batch or batch
@@ -144,6 +144,7 @@ def main(settings):
         result["loss"] = nn.functional.mse_loss(model(inputs[:2000]), targets[:2000]).item()
     status = diloco.status()
     result |= {"busy": status.me.busy, "rounds": status.round, "schedule": scheduler.last_epoch}
+    result["device"] = world.device.type
     result["events"] = [f"{event.island} {event.kind}: {event.reason}" for event in status.events]
     say(f"result {json.dumps(result)}")
 

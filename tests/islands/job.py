@@ -36,12 +36,13 @@ class Job:
         argument = json.dumps(self.settings | settings)
         return Script([HERE / script, argument], variables | (env or {}), host=host or self.hosts[index])
 
-    def start_ranks(self, index, hosts, **settings):
+    def start_ranks(self, index, hosts, env=None, **settings):
         """One island with a rank on each of the hosts."""
         group = {
             "WORLD_SIZE": len(hosts),
             "MASTER_ADDR": hosts[0].address,
             "MASTER_PORT": 29500 + (index or 99),
+            **(env or {}),
         }
         return [
             self.start(index, host, env=group | {"RANK": rank}, **settings) for rank, host in enumerate(hosts)
