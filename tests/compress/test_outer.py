@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from skerry.compress import codec, outer
-from skerry.compress.flatten import BAND, LARGEST_GAIN, flatten_
+from skerry.compress.flatten import BAND, flatten_
 from skerry.compress.method import Method
 
 TURN = outer.Turn(islands=2, clock=100, every=100, last=False, alone=False)
@@ -27,12 +27,12 @@ def with_spectrum(values, length):
 
 def flattened(update):
     update = update.clone(memory_format=torch.contiguous_format)
-    flatten_(update)
+    flatten_(update, limit=3)
     return update
 
 
-def step_for(mean, momentum, method=EXACT, turn=TURN, **norms):
-    data, _ = outer.propose(mean.clone(), momentum, None, method, turn, **norms)
+def step_for(mean, momentum, method=EXACT, turn=TURN, **facts):
+    data, _ = outer.propose(mean.clone(), momentum, None, method, turn, **facts)
     return codec.decode(data, mean.numel()).view(mean.shape)
 
 
@@ -48,7 +48,7 @@ def test_flattening_does_not_trade_a_low_rank_update_for_noise():
     update = with_spectrum(torch.tensor([1] + [0.001] * 49), 80)
     values = torch.linalg.svdvals(flattened(update))
     assert values[0] > 0.99
-    assert values[1] == pytest.approx(0.001 * LARGEST_GAIN, rel=0.01)
+    assert values[1] == pytest.approx(0.003, rel=0.01)
 
 
 @pytest.mark.parametrize("shape", [(1000, 16), (16, 1000), (BAND + 1, BAND + 2), (8, 4, 3, 3)])
@@ -104,6 +104,7 @@ def test_the_step_is_the_plain_mean_wherever_a_bold_one_is_unsafe():
     assert step_for(mean, mean).norm() > 2 * mean.norm()
     torch.testing.assert_close(step_for(mean, torch.zeros_like(mean)), mean)
     torch.testing.assert_close(step_for(mean, -mean), mean)
+    torch.testing.assert_close(step_for(mean, mean, edge=True), mean)
     torch.testing.assert_close(step_for(mean, mean, turn=replace(TURN, last=True)), mean)
     torch.testing.assert_close(step_for(mean, mean, turn=replace(TURN, alone=True)), mean)
 
@@ -130,6 +131,13 @@ def test_disagreement_lengthens_the_step_up_to_the_root_of_the_islands():
 
     assert length(1.5) / length(1) == pytest.approx(1.5, rel=1e-3)
     assert length(50) / length(1) == pytest.approx(math.sqrt(4), rel=1e-3)
+
+
+@pytest.mark.parametrize(("islands", "limit"), [(1, 3), (2, 3), (8, 6), (50, 6)])
+def test_more_islands_may_flatten_further(islands, limit):
+    mean = with_spectrum(torch.tensor([1] + [0.01] * 9), 40)
+    values = torch.linalg.svdvals(step_for(mean, 1e-6 * mean, turn=replace(TURN, islands=islands)))
+    assert values[1] / values[0] == pytest.approx(0.01 * limit, rel=0.03)
 
 
 def train(model, make_optimizer, target, method, every, steps, islands=2):

@@ -1,12 +1,14 @@
-"""What a round does to a model whose tensors are too large to be worked on whole."""
+"""How a model's tensors are described, and what a round does to them."""
 
 import pytest
 import torch
+from torch import nn
 
 from skerry.compress import codec
 from skerry.compress.layout import Box
 from skerry.compress.method import Method
 from skerry.diloco.crew import Crew, SharedBundle
+from skerry.diloco.model import tensors
 from skerry.diloco.weights import Weights
 from skerry.link import bundle
 
@@ -14,7 +16,7 @@ from skerry.link import bundle
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_model_gains_the_step_and_loses_what_was_sent(dtype):
     torch.manual_seed(0)
-    model, crew = torch.nn.Linear(700, 999, bias=False, dtype=dtype), Crew()
+    model, crew = nn.Linear(700, 999, bias=False, dtype=dtype), Crew()
     weight, weights = model.weight.detach(), Weights(model, crew)
     assert weight.numel() > 2 * codec.part_size(weight)
     weights.adopt(SharedBundle(crew, bundle.Reader(weights.pack({}))), keep=None)
@@ -27,3 +29,17 @@ def test_the_model_gains_the_step_and_loses_what_was_sent(dtype):
     torch.testing.assert_close(
         weight.float(), expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 0.05
     )
+
+
+@pytest.mark.parametrize(
+    ("layers", "edges"),
+    [
+        ([nn.Conv2d(1, 4, 3), nn.Linear(4, 3), nn.LayerNorm(3)], ["1.weight"]),
+        ([nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9)], ["0.weight", "2.weight"]),
+        # The output layer is tied to the table, so the last matrix is a hidden one.
+        ([nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 4)], ["0.weight"]),
+        ([nn.LayerNorm(3)], []),
+    ],
+)
+def test_tables_and_the_output_layer_are_told_from_hidden_layers(layers, edges):
+    assert [name for name, (_, spec) in tensors(nn.Sequential(*layers)).items() if spec.edge] == edges

@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-LARGEST_GAIN = 3.0
-"""No direction grows by more. A low-rank update thus stays as it is, and is not traded for noise."""
 BAND = 384
 """A matrix is flattened in bands of at most this many rows or columns, so that the cost is linear."""
 _CHUNK = 8192
 
 
-def flatten_(update: Tensor, scale: float = 1.0, keep: float = 0.0) -> None:
+def flatten_(update: Tensor, scale: float = 1.0, keep: float = 0.0, *, limit: float) -> None:
     """Replaces a contiguous tensor with `scale * flattened + keep * update`.
 
     It is flattened as a matrix of its first dimension by the rest. That keeps the norm, rows and columns of
-    zeros, and all of a vector.
+    zeros, and all of a vector. No direction grows more than `limit` times, so that a low-rank update is not
+    traded for noise.
     """
     if update.dim() < 2 or not update.numel() or not scale:
         update.mul_(scale + keep)
@@ -27,7 +26,7 @@ def flatten_(update: Tensor, scale: float = 1.0, keep: float = 0.0) -> None:
             band.mul_(scale + keep)
             continue
         energies, directions = spectrum
-        mixer = (directions * (scale * _gains(energies) + keep)) @ directions.T
+        mixer = (directions * (scale * _gains(energies, limit) + keep)) @ directions.T
         for part in band.split(_CHUNK, dim=1):
             part.copy_(mixer @ part)
 
@@ -45,12 +44,12 @@ def _spectrum(band: Tensor) -> tuple[Tensor, Tensor] | None:
     return energies.clamp(min=1e-12), directions
 
 
-def _gains(energies: Tensor) -> Tensor:
-    """Factors that bring singular values to one level, or as near as LARGEST_GAIN allows.
+def _gains(energies: Tensor, limit: float) -> Tensor:
+    """Factors that bring singular values to one level, or as near as `limit` allows.
 
     `energies` are their squares, in rising order. Each candidate level supposes that the values below some
     place take the largest gain and that the others share the remaining energy. The highest is the true one.
     """
     below = energies.cumsum(0) - energies
-    levels = (energies.sum() - LARGEST_GAIN**2 * below) / torch.arange(len(energies), 0, -1)
-    return (levels.max() / energies).sqrt().clamp(max=LARGEST_GAIN)
+    levels = (energies.sum() - limit**2 * below) / torch.arange(len(energies), 0, -1)
+    return (levels.max() / energies).sqrt().clamp(max=limit)

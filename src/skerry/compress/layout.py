@@ -21,6 +21,8 @@ class Spec(Struct, frozen=True, array_like=True):
     kind: Literal["trainable", "frozen", "buffer"]
     dtype: str
     """As it is shared: float32 for all that is trained."""
+    edge: bool = False
+    """An embedding table or the output layer, as opposed to a hidden layer."""
 
     @property
     def numel(self) -> int:
@@ -28,6 +30,7 @@ class Spec(Struct, frozen=True, array_like=True):
 
     def __str__(self) -> str:
         detail = "" if self.kind == "trainable" else f", {self.kind}, {self.dtype}"
+        detail += ", an embedding or output layer" * self.edge
         return f"{self.name} (shape {list(self.shape)}{detail})"
 
 

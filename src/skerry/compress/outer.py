@@ -22,6 +22,8 @@ _DOUBT, _OVERSHOOT = -0.2, -0.45
 _TUNING, _REMAKING = 0.2, 0.4
 """How far all turns so far would move the weights at this pace, as a share of their size. Between the two,
 the plain mean grows into the bold step."""
+_LIMITS = 3.0, 6.0
+"""The most that flattening may lengthen a direction, with two islands and with many."""
 _LONG_ROUND = 30
 """Shorter rounds are bold only in part: they overshoot before the inner optimizer's momentum can show it."""
 
@@ -59,21 +61,22 @@ def propose(
     turn: Turn,
     typical_norm: float | None = None,
     weights_norm: float = 0.0,
+    edge: bool = False,
 ) -> tuple[bytes, Tensor | None]:
     """The owner's part: the encoded step for one whole tensor, and the residual to keep if it commits.
 
     `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is, and
-    `weights_norm` is the norm of the shared weights.
+    `weights_norm` is the norm of the shared weights. `edge` marks an embedding table or the output layer.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
     step, coding = mean.contiguous(), _for_steps(method, turn)
     if _is_plain_mean(method, turn):
         return codec.encode(step, None, coding), None
     momentum = momentum.view(step.shape)
-    if method.flatten:
-        _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
-    else:
+    if not method.flatten:
         step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
+    elif not edge:
+        _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
     if method.bits == UNCOMPRESSED:
         return codec.encode(step, None, coding), None
     if residual is not None:
@@ -117,7 +120,9 @@ def _flattened_step_(
     # Averaging cancels noise, so more islands can afford a longer step: as long as one island's update.
     # Islands that agree gain nothing, and independent noise gains the root of their number.
     gain = _clamp(typical / length, 1, math.sqrt(turn.islands))
-    flatten_(mean, trust * gain * method.lr * (1 + method.momentum), keep=1 - trust)
+    # The noise that flattening could amplify also falls with that root.
+    limit = _clamp(_LIMITS[0] * math.sqrt(turn.islands / 2), *_LIMITS)
+    flatten_(mean, trust * gain * method.lr * (1 + method.momentum), keep=1 - trust, limit=limit)
     # Once the updates have died down, old momentum must not carry the weights on.
     mean.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, length / drift))
 

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from skerry.compress.layout import Box, Spec
@@ -52,7 +53,18 @@ def tensors(model: nn.Module) -> dict[str, tuple[Tensor, Spec]]:
         owner, _, attribute = name.rpartition(".")
         if attribute not in model.get_submodule(owner)._non_persistent_buffers_set:
             found[plain_name(name)] = (buffer, "buffer")
-    return {name: (tensor, _spec(name, tensor, kind)) for name, (tensor, kind) in found.items()}
+    specs = {name: (tensor, _spec(name, tensor, kind)) for name, (tensor, kind) in found.items()}
+    edges = _edges(model)
+    return {name: (t, replace(spec, edge=id(t) in edges)) for name, (t, spec) in specs.items()}
+
+
+def _edges(model: nn.Module) -> set[int]:
+    """The ids of the embedding tables, and of the last matrix unless it has a hidden layer's shape."""
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    others = [weight for weight in model.parameters() if weight.dim() > 1 and id(weight) not in tables]
+    if others and all(weight.shape != others[-1].shape for weight in others[:-1]):
+        return {*tables, id(others[-1])}
+    return tables
 
 
 def _spec(name: str, tensor: Tensor, kind: Any) -> Spec:

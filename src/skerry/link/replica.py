@@ -139,7 +139,9 @@ class Replica:
             pieces.clear()  # Beside the largest tensor's mean, these would set the peak of memory.
             method, momentum = self._recipe.method, self._momentum_of(index)
             norms = math.sqrt(square), float(self._shared[index].norm())
-            step, residual = outer.propose(mean, momentum, self._residual.get(index), method, turn, *norms)
+            step, residual = outer.propose(
+                mean, momentum, self._residual.get(index), method, turn, *norms, edge=specs[index].edge
+            )
             steps.append((Box(index), step))
             del mean
             if residual is not None:

@@ -1,6 +1,6 @@
 """Tries NCCL in a child process before the job depends on it, and falls back from transports that fail.
 
-Checked against NCCL's source and with stand-ins only: it has never met a GPU or an RDMA fabric.
+The fallbacks are checked against NCCL's source and with stand-ins only: they have never met an RDMA fabric.
 """
 
 import os
