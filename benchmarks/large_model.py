@@ -2,10 +2,12 @@
 
 The pace is emulated: a step sleeps, as a CPU does while its GPU works, and nudges some weights with noise.
 Everything from `DiLoCo.step()` on is real. Memory is what Skerry adds to an island's processes.
+With `--gpu`, both islands keep their weights on one GPU.
 """
 
 import argparse
 import json
+import os
 import secrets
 import sys
 import time
@@ -27,7 +29,7 @@ def private_bytes(process):
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
 
 
-def island(preset, steps):
+def island(preset, steps, dtype):
     import torch
 
     import skerry
@@ -37,9 +39,10 @@ def island(preset, steps):
     world = skerry.init()
     torch.manual_seed(0)
     model = Transformer(SHAPES[preset], MODELS[preset]) if preset in MODELS else torch.nn.Linear(2, 2)
+    model.to(world.device, getattr(torch, dtype))
     weights = [weight.data.view(-1) for weight in model.parameters()]
     torch.manual_seed(1 + world.island)
-    noise = 1e-3 * torch.randn(2**21 + 1)
+    noise = 1e-3 * torch.randn(2**21 + 1, device=world.device)
     # Every value moves once in 20 steps, so that no update is cheap to send.
     shares = [[part for weight in weights for part in weight.split(len(noise))][i::20] for i in range(20)]
 
@@ -54,6 +57,8 @@ def island(preset, steps):
         train(step)
     lone = (time.perf_counter() - start) / 20
     before = private_bytes(psutil.Process())
+    if on_gpu := world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
 
     diloco = skerry.DiLoCo(model)
     link = psutil.Process().children()[0]
@@ -66,15 +71,19 @@ def island(preset, steps):
     figures = {"parameters": sum(map(len, weights)), "before": before, "rounds": diloco.status().round}
     figures |= {"lone": lone, "pace": seconds / done, "link": link_seconds / done}
     diloco.finish()
+    figures["gpu"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if on_gpu else 0
     print("figures", json.dumps(figures), flush=True)
 
 
-def measure(preset, steps):
+def measure(preset, steps, gpu, dtype):
     """Each island's figures, with the peak of the memory that it added."""
     with Network(2, mbit=3000) as network, ExitStack() as stack:
         env = {"GLOBAL_ADDR": network[0].address, "GLOBAL_PORT": 29400, "GLOBAL_WORLD_SIZE": 2}
         env["SKERRY_TOKEN"] = secrets.token_urlsafe(32)
+        if gpu:
+            env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
         command = [sys.executable, "-m", "benchmarks.large_model", "--island", preset, "--steps", steps]
+        command += ["--dtype", dtype]
         processes = [
             stack.enter_context(host.start(*command, env=env | {"GLOBAL_RANK": index}))
             for index, host in enumerate(network)
@@ -98,22 +107,25 @@ def measure(preset, steps):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.large_model", description=__doc__)
     parser.add_argument("--steps", type=int, default=350)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--island", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.island:
-        island(arguments.island, arguments.steps)
+        island(arguments.island, arguments.steps, arguments.dtype)
         return
-    fixed = max(own["added"] for own in measure("nothing", 30))
+    fixed = max(own["added"] for own in measure("nothing", 30, arguments.gpu, arguments.dtype))
     print(f"Whatever the model, an island adds {fixed / 1e6:.0f} MB: the link process and its libraries.\n")
-    print("| Parameters | Rounds | Lone step | With Skerry | Slower | Link's CPU a step | Peak fp32 copies |")
-    print("|---|---|---|---|---|---|---|")
+    header = "Parameters|Rounds|Lone step|With Skerry|Slower|Link's CPU a step|Peak fp32 copies|On the GPU"
+    print(f"| {header.replace('|', ' | ')} |\n{'|---' * 8}|")
     for preset in MODELS:
-        islands = measure(preset, arguments.steps)
+        islands = measure(preset, arguments.steps, arguments.gpu, arguments.dtype)
         worst = {name: max(own[name] for own in islands) for name in islands[0]}
         print(
             f"| {worst['parameters'] / 1e6:.0f}M | {worst['rounds']} | {worst['lone'] * 1000:.1f} ms "
             f"| {worst['pace'] * 1000:.1f} ms | {worst['pace'] / worst['lone'] - 1:.1%} "
-            f"| {worst['link'] * 1000:.1f} ms | {(worst['added'] - fixed) / (4 * worst['parameters']):.2f} |",
+            f"| {worst['link'] * 1000:.1f} ms | {(worst['added'] - fixed) / (4 * worst['parameters']):.2f} "
+            f"| {worst['gpu'] / 1e6:.1f} MB |",
             flush=True,
         )
 

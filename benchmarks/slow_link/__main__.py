@@ -1,6 +1,7 @@
 """Runs the cases that have no result yet, then prints the table and draws the picture."""
 
 import argparse
+import os
 import re
 import sys
 from importlib.machinery import PathFinder
@@ -11,6 +12,7 @@ import msgspec
 from benchmarks.slow_link import report
 from benchmarks.slow_link.cases import GROUPS
 from benchmarks.slow_link.hosts import Result, run_case
+from skerry.launch.resources import gpu_names
 from testbed.network import missing_for_network
 
 
@@ -32,6 +34,8 @@ def obstacle(case, torchft):
     """Why the case cannot run here, or None."""
     if case.method == "torchft" and not PathFinder.find_spec("torchft", [str(torchft), *sys.path]):
         return f"torchft is not in {torchft}; docs/performance.md says how to install it"
+    if case.device == "cuda" and not gpu_names(os.environ):
+        return "it needs a GPU"
     if case.work in ("images", "finetune"):
         from benchmarks.slow_link.works import missing_for
 

@@ -24,16 +24,22 @@ class Case:
     islands: int = 2
     link: str = "fast"
     seed: int = 0
+    device: str = "cpu"
+    """With "cuda", all hosts share one GPU."""
 
     @property
     def name(self):
         shape = f"{self.islands}x{self.batch}x{self.steps}"
-        return f"{self.work}-{self.method}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
+        name = f"{self.work}-{self.method}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
+        return name if self.device == "cpu" else f"{name}-{self.device}"
 
 
 GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
 SKERRY = replace(GPT, method="skerry", link="slow")
+IMAGES = Case("images", "ddp", lr=3e-3, steps=2000, batch=32)
+WIDE = Case("wide", "ddp", lr=1e-3, steps=2000, batch=16, device="cuda")
 SEEDS = (0, 1, 2)
+ISLANDS_ON_A_GPU = ((2, 12), (4, 12), (8, 12), (4, 6), (8, 3))
 
 
 def _tuned(case, *rates):
@@ -67,9 +73,21 @@ GROUPS = {
         *_against_ddp(replace(GPT, islands=4)),
         *_against_ddp(replace(GPT, islands=8)),
     ],
+    # One process with all the islands' sequences computes what DDP does, and spares the one GPU.
+    "gpu": [
+        *(replace(SKERRY, device="cuda", islands=n, batch=size) for n, size in ISLANDS_ON_A_GPU),
+        *(
+            case
+            for size in (24, 48, 96)
+            for case in _tuned(replace(GPT, device="cuda", islands=1, batch=size), 2e-3, 3e-3, 4.5e-3, 6e-3)
+        ),
+        *_tuned(replace(WIDE, islands=1, batch=32), 5e-4, 1e-3, 2e-3),
+        replace(WIDE, method="skerry"),
+    ],
     "others": [
         *_against_ddp(Case("code", "ddp", lr=2e-3, steps=1000, batch=6), 4e-3),
-        *_against_ddp(Case("images", "ddp", lr=3e-3, steps=2000, batch=32), 1e-3, 1e-2),
+        *_against_ddp(IMAGES, 1e-3, 1e-2),
+        *(case for seed in SEEDS[1:] for case in _against_ddp(replace(IMAGES, seed=seed))),
         *_against_ddp(Case("finetune", "ddp", lr=2.5e-5, steps=400, batch=2), 1e-5, 1e-4),
     ],
 }

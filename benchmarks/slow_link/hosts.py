@@ -60,6 +60,8 @@ def run_case(case, corpus, torchft_path=None):
         "MALLOC_TRIM_THRESHOLD_": 2**30,
         "MALLOC_MMAP_THRESHOLD_": 2**30,
     }
+    if case.device == "cuda":
+        env |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "OMP_NUM_THREADS": 2}
     with Network(case.islands, link.mbit, own_name_is_loopback=False) as network, ExitStack() as stack:
         if link.round_trip_ms:
             network[1].delay(link.round_trip_ms // 2)
@@ -75,7 +77,7 @@ def run_case(case, corpus, torchft_path=None):
             processes.append(
                 stack.enter_context(host.start(*command, env=env, cwd=Path(__file__).parents[2]))
             )
-            if index == 0:
+            if index == 0 and case.device == "cpu":
                 processes[0].expect("^ready$", DEADLINE)  # The others then find the compiled model cached.
         wait_until(
             lambda: any(p.status for p in processes) or all(p.status == 0 for p in processes),

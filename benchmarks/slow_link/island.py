@@ -29,7 +29,8 @@ def prepare(case, corpus):
     """The work, made as fast as it can be: short steps are the hard case for a slow link."""
     torch.manual_seed(case.seed)
     work = WORKS[case.work](corpus)
-    if work.compiled:
+    work.model.to(case.device)
+    if work.compiled and case.device == "cpu":
         torch._dynamo.config.optimize_ddp = False
         torch._inductor.config.pattern_matcher = False  # It would restore the fused attention.
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
@@ -38,6 +39,9 @@ def prepare(case, corpus):
 
 
 def forward(work, model, batch):
+    if next(model.parameters()).is_cuda:
+        with torch.autocast("cuda", torch.bfloat16, enabled=work.compiled):
+            return model(*(part.cuda() for part in batch))
     # At these sizes on a CPU, plain attention is twice as fast as the fused kind.
     with torch.autocast("cpu", enabled=work.compiled and FAST_BF16), sdpa_kernel(SDPBackend.MATH):
         return model(*batch)
@@ -45,10 +49,10 @@ def forward(work, model, batch):
 
 @torch.no_grad()
 @torch.compiler.set_stance("force_eager")
-def validate(work):
+def validate(work, device="cpu"):
     """The loss over all held-out data, in fp32."""
     work.model.eval()
-    parts = zip(*(part.split(16) for part in work.held_out), strict=True)
+    parts = zip(*(part.to(device).split(16) for part in work.held_out), strict=True)
     return sum(work.model(inputs, targets).item() * len(inputs) for inputs, targets in parts) / len(
         work.held_out[0]
     )
@@ -80,7 +84,7 @@ def train(case, place, corpus):
     method.finish()
     seconds = time.perf_counter() - start
     complete = place.index == 0 and case.steps > 200
-    return Record(losses, times, waited, seconds, validate(work) if complete else None)
+    return Record(losses, times, waited, seconds, validate(work, case.device) if complete else None)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class Ddp(Lone):
         super().__init__(model, case, place)
         address = f"tcp://{place.address}:{place.port}"
         dist.init_process_group("gloo", address, PATIENCE, world_size=place.size, rank=place.index)
-        self.model = DistributedDataParallel(model, bucket_cap_mb=self.bucket_mb)
+        if place.size > 1:
+            self.model = DistributedDataParallel(model, bucket_cap_mb=self.bucket_mb)
 
     def finish(self):
         dist.barrier()

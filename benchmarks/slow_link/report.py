@@ -48,7 +48,7 @@ def _tuned(settings, case, method):
     """The runs of `method` at its best rate, with the same work and the same total batch as `case`."""
 
     def size(c):
-        return c.work, c.steps, c.islands * c.batch
+        return c.work, c.device, c.steps, c.islands * c.batch
 
     rivals = [runs for c, runs in settings.items() if c.method == method and size(c) == size(case)]
     return min(rivals, key=lambda runs: _loss(runs[:1]), default=None)
@@ -65,7 +65,7 @@ def _row(case, runs, ddp):
     seeds = {run.case.seed for run in runs}
     same_seeds = [run for run in ddp or [] if run.case.seed in seeds]
     return [
-        case.work,
+        case.work if case.device == "cpu" else f"{case.work}, on a GPU",
         f"{case.islands} x {case.batch}",
         NAMES[case.method],
         case.link,
@@ -84,7 +84,9 @@ def _row(case, runs, ddp):
 
 def table(results):
     settings = _by_setting(results)
-    order = sorted(settings, key=lambda c: (c.work, c.islands * c.batch, c.islands, c.method, c.link, c.lr))
+    order = sorted(
+        settings, key=lambda c: (c.device, c.work, c.islands * c.batch, c.islands, c.method, c.link, c.lr)
+    )
     header = "Work|Islands x batch|Method|Link|Rate|Seeds|Loss|Against DDP|Steps trained|MB sent a host|Most"
     header += "|Fewer bytes|Least busy|Seconds"
     learning = [_row(case, settings[case], _tuned(settings, case, "ddp")) for case in order]
@@ -98,7 +100,7 @@ def table(results):
 
 def _paced(results):
     """The headline's runs whose times mean something."""
-    headline = [r for r in results if (r.case.work, r.case.islands) == (GPT.work, GPT.islands)]
+    headline = [r for r in results if (r.case.work, r.case.islands, r.case.device) == (GPT.work, 2, "cpu")]
     return [r for r in headline if r.case.link != "fast" or r.case.method == "lone"]
 
 
