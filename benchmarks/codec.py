@@ -32,6 +32,8 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks.codec", description=__doc__)
     parser.add_argument("--gpu", action="store_const", const="cuda", default="cpu", dest="device")
     device = parser.parse_args().device
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("--gpu needs a GPU and a CUDA build of torch")
     if codec.kernel is None:
         raise SystemExit("The kernel is not built. Install a C compiler, and then Skerry again.")
     torch.set_num_threads(1)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from skerry.launch.resources import gpu_names
 from testbed.network import Network
 
 MODELS = {"gpt-10m": 3500, "gpt-124m": 50257}
@@ -114,6 +115,8 @@ def main():
     if arguments.island:
         island(arguments.island, arguments.steps, arguments.dtype)
         return
+    if arguments.gpu and not gpu_names(os.environ):
+        parser.error("--gpu needs a GPU, and none is visible")
     fixed = max(own["added"] for own in measure("nothing", 30, arguments.gpu, arguments.dtype))
     print(f"Whatever the model, an island adds {fixed / 1e6:.0f} MB: the link process and its libraries.\n")
     header = "Parameters|Rounds|Lone step|With Skerry|Slower|Link's CPU a step|Peak fp32 copies|On the GPU"

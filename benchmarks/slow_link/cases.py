@@ -38,7 +38,7 @@ GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
 SKERRY = replace(GPT, method="skerry", link="slow")
 CODE = Case("code", "ddp", lr=2e-3, steps=1000, batch=6)
 IMAGES = Case("images", "ddp", lr=3e-3, steps=2000, batch=32)
-WIDE = Case("wide", "ddp", lr=1e-3, steps=2000, batch=16, device="cuda")
+WORDS = Case("words", "ddp", lr=1e-3, steps=1000, batch=6)
 SEEDS = (0, 1, 2)
 ISLANDS_ON_A_GPU = ((2, 12), (4, 12), (8, 12), (4, 6), (8, 3))
 
@@ -84,11 +84,10 @@ GROUPS = {
         ),
         *_tuned(replace(CODE, device="cuda", islands=1, batch=12), 1e-3, 2e-3, 4e-3),
         replace(CODE, device="cuda", method="skerry", link="slow"),
-        *_tuned(replace(WIDE, islands=1, batch=32), 5e-4, 1e-3, 2e-3),
-        replace(WIDE, method="skerry"),
     ],
     "others": [
         *_against_ddp(CODE, 1e-3, 4e-3),
+        *_against_ddp(WORDS, 5e-4, 2e-3),
         *_against_ddp(IMAGES, 1e-3, 1e-2),
         *(case for seed in SEEDS[1:] for case in _against_ddp(replace(IMAGES, seed=seed))),
         *_against_ddp(Case("finetune", "ddp", lr=2.5e-5, steps=400, batch=2), 1e-5, 1e-4),

@@ -1,11 +1,12 @@
 """What is trained: a model that maps a batch to its loss, and the batches."""
 
 import gzip
+import random
 import re
 import sysconfig
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -71,18 +72,18 @@ def code(_corpus):
     return _characters(shape, b"".join(file.read_bytes()[:16_000] for file in files))
 
 
-def wide(_corpus):
-    """A Llama-style model of 38M parameters on torch's own source, with a vocabulary of 16,384 words.
+def words(_corpus):
+    """A Llama-style model of 8M parameters on the source of torch, with a vocabulary of 8,192 words.
 
     It is wide enough to be flattened in bands, and most rows of its embedding are seldom used.
     """
     files = sorted(Path(torch.__file__).parent.rglob("*.py"))
-    shape = Shape("llama", layers=4, heads=12, kv_heads=4, width=768, hidden=2048, context=256)
-    words = re.findall(rb" ?[A-Za-z]+|\s+|.", b"".join(file.read_bytes()[:50_000] for file in files))
-    known = {word: rank for rank, (word, _) in enumerate(Counter(words).most_common(2**14 - 1), 1)}
-    tokens = torch.from_numpy(numpy.fromiter((known.get(word, 0) for word in words), numpy.int64))
-    work = _language(Transformer(shape, 2**14), tokens, shape.context, compiled=True)
-    return replace(work, held_out=tuple(part[::4] for part in work.held_out))
+    random.Random(0).shuffle(files)  # So that the held-out files are like the others.
+    shape = Shape("llama", layers=2, heads=8, kv_heads=2, width=512, hidden=768, context=64)
+    found = re.findall(rb" ?[A-Za-z]+|\s+|.", b"".join(file.read_bytes()[:3000] for file in files))
+    known = {word: rank for rank, (word, _) in enumerate(Counter(found).most_common(2**13 - 1), 1)}
+    tokens = torch.tensor([known.get(word, 0) for word in found])
+    return _language(Transformer(shape, 2**13), tokens, shape.context, compiled=True)
 
 
 def finetune(corpus):
@@ -117,7 +118,7 @@ def images(_corpus):
     return Work(Loss(network), sample, read("t10k"))
 
 
-WORKS = {"gpt": gpt, "code": code, "wide": wide, "finetune": finetune, "images": images}
+WORKS = {"gpt": gpt, "code": code, "words": words, "finetune": finetune, "images": images}
 
 
 def missing_for(work):
