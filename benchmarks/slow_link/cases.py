@@ -88,6 +88,7 @@ GROUPS = {
     "others": [
         *_against_ddp(CODE, 1e-3, 4e-3),
         *_against_ddp(WORDS, 5e-4, 2e-3),
+        *_against_ddp(replace(WORDS, steps=2000)),
         *_against_ddp(IMAGES, 1e-3, 1e-2),
         *(case for seed in SEEDS[1:] for case in _against_ddp(replace(IMAGES, seed=seed))),
         *_against_ddp(Case("finetune", "ddp", lr=2.5e-5, steps=400, batch=2), 1e-5, 1e-4),

@@ -38,8 +38,9 @@ def test_the_model_gains_the_step_and_loses_what_was_sent(dtype):
         ([nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9)], ["0.weight", "2.weight"]),
         # The output layer is tied to the table, so the last matrix is a hidden one.
         ([nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 4)], ["0.weight"]),
+        ([nn.Embedding(1025, 4), nn.Embedding(1024, 4), nn.Linear(4, 4), nn.Linear(4, 1025)], ["1.weight"]),
         ([nn.LayerNorm(3)], []),
     ],
 )
-def test_tables_and_the_output_layer_are_told_from_hidden_layers(layers, edges):
+def test_small_tables_and_output_layers_are_told_from_the_rest(layers, edges):
     assert [name for name, (_, spec) in tensors(nn.Sequential(*layers)).items() if spec.edge] == edges

@@ -22,7 +22,7 @@ class Spec(Struct, frozen=True, array_like=True):
     dtype: str
     """As it is shared: float32 for all that is trained."""
     edge: bool = False
-    """An embedding table or the output layer, as opposed to a hidden layer."""
+    """An embedding table or output layer with few rows. It takes the plain mean under the flattened rule."""
 
     @property
     def numel(self) -> int:

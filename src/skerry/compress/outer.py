@@ -66,7 +66,7 @@ def propose(
     """The owner's part: the encoded step for one whole tensor, and the residual to keep if it commits.
 
     `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is, and
-    `weights_norm` is the norm of the shared weights. `edge` marks an embedding table or the output layer.
+    `weights_norm` is the norm of the shared weights. `edge` marks a small embedding or output layer.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
     step, coding = mean.contiguous(), _for_steps(method, turn)

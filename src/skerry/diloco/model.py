@@ -12,6 +12,8 @@ from skerry.errors import SetupError
 from skerry.link.bundle import dtype_name
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_EDGE_ROWS = 1024
+"""A larger vocabulary has many rare words, which learn slowly and so gain from bold steps."""
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -55,7 +57,10 @@ def tensors(model: nn.Module) -> dict[str, tuple[Tensor, Spec]]:
             found[plain_name(name)] = (buffer, "buffer")
     specs = {name: (tensor, _spec(name, tensor, kind)) for name, (tensor, kind) in found.items()}
     edges = _edges(model)
-    return {name: (t, replace(spec, edge=id(t) in edges)) for name, (t, spec) in specs.items()}
+    return {
+        name: (tensor, replace(spec, edge=id(tensor) in edges and len(tensor) <= _EDGE_ROWS))
+        for name, (tensor, spec) in specs.items()
+    }
 
 
 def _edges(model: nn.Module) -> set[int]:
