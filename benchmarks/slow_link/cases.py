@@ -38,7 +38,7 @@ GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
 SKERRY = replace(GPT, method="skerry", link="slow")
 CODE = Case("code", "ddp", lr=2e-3, steps=1000, batch=6)
 IMAGES = Case("images", "ddp", lr=3e-3, steps=2000, batch=32)
-WORDS = Case("words", "ddp", lr=1e-3, steps=1000, batch=6)
+WORDS = Case("words", "ddp", lr=5e-4, steps=1000, batch=6)
 SEEDS = (0, 1, 2)
 ISLANDS_ON_A_GPU = ((2, 12), (4, 12), (8, 12), (4, 6), (8, 3))
 
@@ -87,8 +87,7 @@ GROUPS = {
     ],
     "others": [
         *_against_ddp(CODE, 1e-3, 4e-3),
-        *_against_ddp(WORDS, 5e-4, 2e-3),
-        *_against_ddp(replace(WORDS, steps=2000)),
+        *_against_ddp(WORDS, 2.5e-4, 1e-3),
         *_against_ddp(IMAGES, 1e-3, 1e-2),
         *(case for seed in SEEDS[1:] for case in _against_ddp(replace(IMAGES, seed=seed))),
         *_against_ddp(Case("finetune", "ddp", lr=2.5e-5, steps=400, batch=2), 1e-5, 1e-4),
