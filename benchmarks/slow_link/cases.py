@@ -36,7 +36,7 @@ class Case:
 
 GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
 SKERRY = replace(GPT, method="skerry", link="slow")
-CODE = Case("code", "ddp", lr=2e-3, steps=1000, batch=6)
+CODE = Case("code", "ddp", lr=1e-3, steps=1000, batch=6)
 IMAGES = Case("images", "ddp", lr=3e-3, steps=2000, batch=32)
 WORDS = Case("words", "ddp", lr=5e-4, steps=1000, batch=6)
 SEEDS = (0, 1, 2)
@@ -71,8 +71,8 @@ GROUPS = {
     "islands": [
         replace(SKERRY, islands=4, batch=6),
         replace(SKERRY, islands=8, batch=3),
-        *_against_ddp(replace(GPT, islands=4)),
-        *_against_ddp(replace(GPT, islands=8)),
+        *_against_ddp(replace(GPT, islands=4), 2e-3, 4.5e-3),
+        *_against_ddp(replace(GPT, islands=8), 2e-3, 4.5e-3),
     ],
     # One process with all the islands' sequences computes what DDP does, and spares the one GPU.
     "gpu": [
@@ -82,11 +82,11 @@ GROUPS = {
             for size in (24, 48, 96)
             for case in _tuned(replace(GPT, device="cuda", islands=1, batch=size), 2e-3, 3e-3, 4.5e-3, 6e-3)
         ),
-        *_tuned(replace(CODE, device="cuda", islands=1, batch=12), 1e-3, 2e-3, 4e-3),
+        *_tuned(replace(CODE, device="cuda", islands=1, batch=12), 5e-4, 1e-3, 2e-3),
         replace(CODE, device="cuda", method="skerry", link="slow"),
     ],
     "others": [
-        *_against_ddp(CODE, 1e-3, 4e-3),
+        *_against_ddp(CODE, 5e-4, 2e-3),
         *_against_ddp(WORDS, 2.5e-4, 1e-3),
         *_against_ddp(IMAGES, 1e-3, 1e-2),
         *(case for seed in SEEDS[1:] for case in _against_ddp(replace(IMAGES, seed=seed))),
