@@ -26,11 +26,19 @@ class Case:
     seed: int = 0
     device: str = "cpu"
     """With "cuda", all hosts share one GPU."""
+    every: int | None = None
+    bits: float | None = None
+    """Skerry's settings, where they are not its defaults."""
+
+    @property
+    def settings(self):
+        return {name: value for name in ("every", "bits") if (value := getattr(self, name))}
 
     @property
     def name(self):
         shape = f"{self.islands}x{self.batch}x{self.steps}"
         name = f"{self.work}-{self.method}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
+        name += "".join(f"-{setting}{value:g}" for setting, value in self.settings.items())
         return name if self.device == "cpu" else f"{name}-{self.device}"
 
 
@@ -71,7 +79,9 @@ GROUPS = {
     "islands": [
         replace(SKERRY, islands=4, batch=6),
         replace(SKERRY, islands=8, batch=3),
-        *_against_ddp(replace(GPT, islands=4), 2e-3, 4.5e-3),
+        replace(SKERRY, islands=8, batch=3, every=56),
+        replace(SKERRY, islands=8, batch=3, every=64, bits=1.5),
+        *_against_ddp(replace(GPT, islands=4), 4.5e-3, 6e-3, 9e-3),
         *_against_ddp(replace(GPT, islands=8), 2e-3, 4.5e-3),
     ],
     # One process with all the islands' sequences computes what DDP does, and spares the one GPU.

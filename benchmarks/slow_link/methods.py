@@ -80,7 +80,8 @@ class Skerry:
         )
         skerry.init()
         self.model, self.optimizers = model, [adamw(model.parameters(), case.lr)]
-        self._diloco = skerry.DiLoCo(model)
+        method = case.bits and skerry.Method(bits=case.bits)
+        self._diloco = skerry.DiLoCo(model, every=case.every, method=method)
         self.step, self.finish = self._diloco.step, self._diloco.finish
 
     @property

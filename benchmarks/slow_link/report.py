@@ -67,7 +67,7 @@ def _row(case, runs, ddp):
     return [
         case.work if case.device == "cpu" else f"{case.work}, on a GPU",
         f"{case.islands} x {case.batch}",
-        NAMES[case.method],
+        ", ".join([NAMES[case.method], *(f"{name}={value:g}" for name, value in case.settings.items())]),
         case.link,
         f"{case.lr:g}",
         len(runs),
