@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from skerry.diloco.crew import place
 from skerry.errors import SetupError
+from skerry.shutdown import settle_at_exit
 
 
 def together(action: Callable[[], Any]) -> list[Any]:
@@ -30,6 +31,7 @@ def _gather(value: Any) -> list[Any]:
     """As all_gather_object, but in JSON: nothing from another host is unpickled."""
     if (size := place()[1]) == 1:
         return [value]
+    settle_at_exit()
     device = "cpu" if "cpu:" in dist.get_backend_config() else torch.accelerator.current_accelerator()
     data = json.dumps(value).encode()
     length = torch.tensor([len(data)], device=device)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from skerry.errors import LinkError
 from skerry.link import bundle
+from skerry.shutdown import settle_at_exit
 
 # Rank 0 never keeps the others waiting for the run, only for its own step or disk.
 _TIMEOUT = timedelta(minutes=45)
@@ -23,6 +24,7 @@ def place() -> tuple[int, int]:
 
 class Crew:
     def __init__(self) -> None:
+        settle_at_exit()
         self.rank, self.size = place()
         # A group of its own on the CPU: no GPU has to drain, and the model's collectives are not disturbed.
         self._group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import os
-import time
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -85,15 +84,11 @@ def _close_at_exit(pid: int) -> None:
 
 
 def _close(pid: int) -> None:
-    if os.getpid() != pid:
+    if os.getpid() != pid or not dist.is_initialized():
         return
-    if dist.is_initialized():
-        if dist.get_backend() == "gloo":
-            dist.destroy_process_group()
-        else:
-            # NCCL waits here for ranks that may be stuck, and the launcher cannot act until this one ends.
-            with contextlib.suppress(TimeoutError, RuntimeError):
-                in_background(dist.destroy_process_group).result(15)
-    # Gloo's threads need the GIL to drop a finished collective's tensors. If they ask for it once the
-    # interpreter is shutting down, the process aborts.
-    time.sleep(0.05)
+    if dist.get_backend() == "gloo":
+        dist.destroy_process_group()
+    else:
+        # NCCL waits here for ranks that may be stuck, and the launcher cannot act until this one ends.
+        with contextlib.suppress(TimeoutError, RuntimeError):
+            in_background(dist.destroy_process_group).result(15)

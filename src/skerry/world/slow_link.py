@@ -37,8 +37,11 @@ def watch_links(store: Store, local_rank: int) -> None:
         addresses = " ".join(outward_addresses()) + " "
         store.append("slow-link/addresses", addresses)  # type: ignore[attr-defined]
     stop = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(store, stop), name=_NAME, daemon=True)
+    watcher.start()
+    # A call to the store that ended while the interpreter shut down would abort the process.
+    atexit.register(watcher.join, 2)
     atexit.register(stop.set)
-    threading.Thread(target=_watch, args=(store, stop), name=_NAME, daemon=True).start()
 
 
 def _watch(store: Store, stop: threading.Event) -> None:

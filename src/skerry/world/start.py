@@ -16,6 +16,7 @@ from skerry.cluster.islands import Run, is_loopback, read_run
 from skerry.cluster.placement import Placement, start_timeout, text
 from skerry.cluster.roll import Seat
 from skerry.log import configure, log
+from skerry.shutdown import settle_at_exit
 from skerry.world.adoption import adopt
 from skerry.world.assembly import Assembly, assemble
 from skerry.world.devices import choose_backend, parse_device
@@ -64,6 +65,7 @@ def init(
         timeout: Seconds to wait for the island's other ranks. Like SKERRY_INIT_TIMEOUT; 300 by default.
     """
     configure()
+    settle_at_exit()
     run = read_run(os.environ)
     if _last.world and dist.is_initialized() and _last.group == id(dist.group.WORLD):
         return _last.world
