@@ -37,17 +37,17 @@ def main():
     if codec.kernel is None:
         raise SystemExit("The kernel is not built. Install a C compiler, and then Skerry again.")
     torch.set_num_threads(1)
-    method, base = Method(), torch.randn(VALUES)
+    bits, base = Method().bits, torch.randn(VALUES)
     local = (base + 0.01 * torch.randn(VALUES)).to(device)
-    data = codec.encode(local, base, method)
+    data = codec.encode(local, base, bits)
     wire = codec.pack(data)
 
     def with_feedback():
         # What was sent leaves the weights, so they keep the error for the next round.
-        codec.add_into(local, codec.encode(local, base, method), -1.0)
+        codec.add_into(local, codec.encode(local, base, bits), -1.0)
 
     works = {
-        "Encode": lambda: codec.encode(local, base, method),
+        "Encode": lambda: codec.encode(local, base, bits),
         "Encode with error feedback": with_feedback,
         "Decode to a new tensor": lambda: codec.decode(data, VALUES, device),
         "Decode and add": lambda: codec.add_into(local, data),

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from skerry.compress import codec
-from skerry.compress.method import Method
 from testbed.needs import need
 
 SIZES = [0, 1, 255, 256, 257, 4097, 20_000]
@@ -32,8 +31,8 @@ def either(request, monkeypatch):
         monkeypatch.setattr(codec, "kernel", None)
 
 
-def round_trip(values, method=None):
-    return codec.decode(codec.encode(values, None, method or Method()), values.numel())
+def round_trip(values, bits=3):
+    return codec.decode(codec.encode(values, None, bits), values.numel())
 
 
 def same_bits(first, second):
@@ -51,7 +50,7 @@ def test_the_kernel_agrees_with_the_reference(kernel, monkeypatch, numel, bits):
         codec.add_into(added, data, 0.3)
         return codec.decode(data, numel), added, codec.norm(data, numel)
 
-    data = codec.encode(local, base, Method(bits))
+    data = codec.encode(local, base, bits)
     decoded, added, norm = use(data)
     monkeypatch.setattr(codec, "kernel", None)
     plain_decoded, plain_added, plain_norm = use(data)
@@ -59,7 +58,7 @@ def test_the_kernel_agrees_with_the_reference(kernel, monkeypatch, numel, bits):
     assert same_bits(added, plain_added)
     assert norm == pytest.approx(plain_norm)
     # The two encoders sum in different orders, and so may give a rare block different levels.
-    assert (codec.decode(codec.encode(local, base, Method(bits)), numel) != decoded).sum() <= numel / 200
+    assert (codec.decode(codec.encode(local, base, bits), numel) != decoded).sum() <= numel / 200
 
 
 def test_ties_round_without_bias(either):
@@ -77,7 +76,7 @@ def test_the_format_is_fixed(either):
 @pytest.mark.parametrize("bits", [1.5, 2, 3, 4, 6])
 def test_bits_are_what_the_wire_carries_and_buy_what_they_should(either, bits):
     values = torch.randn(100_000)
-    data = codec.encode(values, None, Method(bits))
+    data = codec.encode(values, None, bits)
     wire = codec.pack(data)
     assert codec.unpack(wire, len(values)) == data
     assert 8 * len(wire) / len(values) == pytest.approx(bits, abs=0.2)
@@ -93,7 +92,7 @@ def test_the_error_is_relative(either, size):
 
 
 def test_values_whose_squares_overflow_stay_finite_and_huge(either):
-    assert 1e31 < codec.norm(codec.encode(1e30 * torch.randn(5000), None, Method()), 5000) < 1e32
+    assert 1e31 < codec.norm(codec.encode(1e30 * torch.randn(5000), None, 3), 5000) < 1e32
 
 
 def test_zeros_constants_and_outliers_are_kept(either):
@@ -118,27 +117,27 @@ def test_small_pieces_are_nearly_exact(either):
 def test_one_bad_value_shows_in_the_norm(either, bits, fault):
     values = torch.randn(5000)
     values[-1] = fault
-    assert not math.isfinite(codec.norm(codec.encode(values, torch.zeros(5000), Method(bits)), 5000))
+    assert not math.isfinite(codec.norm(codec.encode(values, torch.zeros(5000), bits), 5000))
 
 
 def test_feedback_sends_everything_in_the_end(either):
     base, local = torch.zeros(5000), torch.randn(5000)
     for _ in range(10):
-        codec.add_into(base, codec.encode(local, base, Method(2)))
+        codec.add_into(base, codec.encode(local, base, 2))
     assert (local - base).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_unchanged_half_precision_weight_has_no_update(either, dtype):
     base = torch.randn(5000)
-    assert codec.norm(codec.encode(base.to(dtype), base, Method()), 5000) == 0
+    assert codec.norm(codec.encode(base.to(dtype), base, 3), 5000) == 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_strided_parameters_are_read_and_written_by_position(either, dtype):
     weight = torch.nn.Parameter(torch.randn(70, 90, dtype=dtype).T)
-    data = codec.encode(weight, torch.ones(90, 70), Method())
-    assert data == codec.encode(weight.contiguous(), torch.ones(6300), Method())
+    data = codec.encode(weight, torch.ones(90, 70), 3)
+    assert data == codec.encode(weight.contiguous(), torch.ones(6300), 3)
     expected = (weight + codec.decode(data, 6300).view(90, 70)).to(dtype)
     codec.add_into(weight, data)
     assert torch.equal(weight, expected)
@@ -147,7 +146,7 @@ def test_strided_parameters_are_read_and_written_by_position(either, dtype):
 @pytest.mark.parametrize("bits", [3, 8, 32])
 def test_a_large_half_precision_tensor_takes_every_value(either, bits):
     target = torch.randn(600_001).bfloat16()
-    data = codec.encode(torch.randn(600_001), None, Method(bits))
+    data = codec.encode(torch.randn(600_001), None, bits)
     expected = (target + 0.5 * codec.decode(data, 600_001)).bfloat16()
     codec.add_into(target, data, 0.5)
     assert torch.equal(target, expected)
@@ -156,13 +155,13 @@ def test_a_large_half_precision_tensor_takes_every_value(either, bits):
 @pytest.mark.parametrize("bits", [3, 8, 32])
 def test_a_tensor_encodes_alike_whole_and_in_parts(either, monkeypatch, bits):
     local, base = torch.randn(20_001).bfloat16(), torch.randn(20_001)
-    whole = codec.encode(local, base, Method(bits))
+    whole = codec.encode(local, base, bits)
     monkeypatch.setattr(codec, "part_size", lambda _: 1024)
-    assert codec.encode(local, base, Method(bits)) == whole
+    assert codec.encode(local, base, bits) == whole
 
 
 def test_a_piece_of_the_wrong_size_is_refused(either):
-    data = codec.encode(torch.randn(5000), None, Method())
+    data = codec.encode(torch.randn(5000), None, 3)
     for bad, numel in [
         (data, 4999),
         (data[:-1], 5000),
@@ -174,7 +173,7 @@ def test_a_piece_of_the_wrong_size_is_refused(either):
             with pytest.raises(ValueError, match="piece"):
                 read(bad, numel)
     with pytest.raises(ValueError, match="base has 3"):
-        codec.encode(torch.zeros(4), torch.zeros(3), Method())
+        codec.encode(torch.zeros(4), torch.zeros(3), 3)
 
 
 def test_unpack_refuses_to_expand_beyond_the_tensor():
@@ -187,7 +186,7 @@ def test_unpack_refuses_to_expand_beyond_the_tensor():
 @settings(max_examples=200, deadline=None, database=None)
 @given(st.integers(0, 2000), st.integers(0, 40), st.binary(max_size=8))
 def test_damaged_bytes_are_refused_or_have_the_right_size(start, cut, inserted):
-    wire = codec.pack(codec.encode(torch.arange(5000.0).sin() ** 5, None, Method()))
+    wire = codec.pack(codec.encode(torch.arange(5000.0).sin() ** 5, None, 3))
     try:
         data = codec.unpack(wire[:start] + inserted + wire[start + cut :], 5000)
     except ValueError:

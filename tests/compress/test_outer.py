@@ -156,9 +156,10 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
 
     def exchange(clock):
         last = clock == steps
+        bits = outer.closing_bits(method) if last else method.bits
         turn, rounds = outer.Turn(islands, clock, every, last, alone=False), []
         for index, (shared, *weights) in enumerate(tensors):
-            sent = [codec.encode(w, shared, outer.closing(method) if last else method) for w in weights]
+            sent = [codec.encode(w, shared, bits) for w in weights]
             updates = torch.stack([codec.decode(data, shared.numel()) for data in sent])
             mean, typical = updates.mean(0).view(shared.shape), float(updates.norm()) / math.sqrt(islands)
             step, residuals[index] = outer.propose(

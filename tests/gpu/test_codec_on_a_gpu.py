@@ -5,7 +5,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skerry.compress import codec
-from skerry.compress.method import Method
 
 
 class Downloads(TorchDispatchMode):
@@ -27,11 +26,11 @@ def test_a_gpu_and_a_cpu_agree(numel, bits, dtype):
     torch.manual_seed(0)
     base = torch.randn(numel)
     local = (base + torch.randn(numel) * torch.rand(numel) ** 4).to(dtype)
-    data = codec.encode(local.cuda(), base, Method(bits))
+    data = codec.encode(local.cuda(), base, bits)
     decoded = codec.decode(data, numel)
     assert torch.equal(codec.decode(data, numel, "cuda").cpu(), decoded)
     # The two encoders sum in different orders, and so may give a rare block different levels.
-    assert (codec.decode(codec.encode(local, base, Method(bits)), numel) != decoded).sum() <= numel / 200
+    assert (codec.decode(codec.encode(local, base, bits), numel) != decoded).sum() <= numel / 200
     there = local.cuda()
     for target in (local, there):
         codec.add_into(target, data, 0.3)
@@ -42,7 +41,7 @@ def test_only_compressed_bytes_reach_the_host():
     base = torch.randn(1500, 2000)
     local = base.cuda() + 0.01 * torch.randn(base.shape, device="cuda")
     with Downloads() as downloads:
-        data = codec.encode(local, base, Method())
+        data = codec.encode(local, base, 3)
         codec.add_into(local, data, -1.0)
     assert len(data) - 8 == downloads.count < base.nbytes / 7
 
@@ -51,4 +50,4 @@ def test_only_compressed_bytes_reach_the_host():
 def test_one_bad_value_shows_in_the_norm(fault):
     values = torch.randn(5000, device="cuda")
     values[-1] = fault
-    assert not math.isfinite(codec.norm(codec.encode(values, torch.zeros(5000), Method()), 5000))
+    assert not math.isfinite(codec.norm(codec.encode(values, torch.zeros(5000), 3), 5000))

@@ -6,7 +6,6 @@ from torch import nn
 
 from skerry.compress import codec
 from skerry.compress.layout import Box
-from skerry.compress.method import Method
 from skerry.diloco.crew import Crew, SharedBundle
 from skerry.diloco.model import tensors
 from skerry.diloco.weights import Weights
@@ -21,8 +20,8 @@ def test_the_model_gains_the_step_and_loses_what_was_sent(dtype):
     assert weight.numel() > 2 * codec.part_size(weight)
     weights.adopt(SharedBundle(crew, bundle.Reader(weights.pack({}))), keep=None)
     weight += torch.randn_like(weight)
-    sent = weights.update([0], Method())
-    step = codec.encode(torch.randn(weight.numel()), None, Method())
+    sent = weights.update([0], 3)
+    step = codec.encode(torch.randn(weight.numel()), None, 3)
     change = codec.decode(step, weight.numel()) - codec.decode(sent[0][1], weight.numel())
     expected = weight + change.view(weight.shape)
     weights.advance([(Box(0), step)], sent, alone=False)

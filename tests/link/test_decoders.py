@@ -40,7 +40,7 @@ def _bundle_bytes():
 
 
 UPDATE = [
-    (Box(0, (10, 0), (20, 20)), codec.encode(torch.linspace(-1, 1, 400), None, Method())),
+    (Box(0, (10, 0), (20, 20)), codec.encode(torch.linspace(-1, 1, 400), None, 3)),
     (Box(1), bytes(8)),
 ]
 [SHARE] = Replica(RECIPE).split(UPDATE, 1)

@@ -16,7 +16,7 @@ import zstandard
 from torch import Tensor
 
 from skerry.compress import reference
-from skerry.compress.method import UNCOMPRESSED, Method
+from skerry.compress.method import UNCOMPRESSED
 from skerry.compress.reference import BLOCK
 
 try:
@@ -30,13 +30,13 @@ _SMALL = 4096
 _STORED, _ZSTD = b"\0", b"\1"
 
 
-def encode(local: Tensor, base: Tensor | None, method: Method) -> bytes:
+def encode(local: Tensor, base: Tensor | None, bits: float) -> bytes:
     """The update `local - base`, compressed on `local`'s device. `base` is contiguous fp32 on the CPU."""
     local = local.detach().reshape(-1)
     numel = len(local)
     if base is not None and base.numel() != numel:
         raise ValueError(f"local has {numel} values, but base has {base.numel()}")
-    width, spacing = _precision(method.bits, numel)
+    width, spacing = _precision(bits, numel)
     header = _header(numel, width)
     if not numel:
         return header

@@ -6,7 +6,7 @@ docs/performance.md has the measurements behind the constants.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -48,9 +48,9 @@ def state_dtype(method: Method) -> torch.dtype:
     return torch.float32 if method.bits == UNCOMPRESSED else torch.bfloat16
 
 
-def closing(method: Method) -> Method:
-    """The method to encode with in `finish()`: a finer one, since no training follows to repair errors."""
-    return replace(method, bits=max(method.bits, 5))
+def closing_bits(method: Method) -> float:
+    """`finish()` encodes more finely, since no training follows to repair errors."""
+    return max(method.bits, 5)
 
 
 def propose(
@@ -69,19 +69,19 @@ def propose(
     `weights_norm` is the norm of the shared weights. `edge` marks a small embedding or output layer.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
-    step, coding = mean.contiguous(), _for_steps(method, turn)
+    step, bits = mean.contiguous(), _step_bits(method, turn)
     if _is_plain_mean(method, turn):
-        return codec.encode(step, None, coding), None
+        return codec.encode(step, None, bits), None
     momentum = momentum.view(step.shape)
     if not method.flatten:
         step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
     elif not edge:
         _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
     if method.bits == UNCOMPRESSED:
-        return codec.encode(step, None, coding), None
+        return codec.encode(step, None, bits), None
     if residual is not None:
         step.add_(residual.view(step.shape), alpha=_FEEDBACK)
-    data = codec.encode(step, None, coding)
+    data = codec.encode(step, None, bits)
     codec.add_into(step, data, -1.0)
     return data, step.to(state_dtype(method))
 
@@ -145,12 +145,12 @@ def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-def _for_steps(method: Method, turn: Turn) -> Method:
+def _step_bits(method: Method, turn: Turn) -> float:
     if method.bits == UNCOMPRESSED:
-        return method
+        return UNCOMPRESSED
     if turn.alone:
-        return replace(method, bits=8)
+        return 8
     if turn.last:
-        return closing(method)
+        return closing_bits(method)
     # Flattening amplifies the errors in updates but not those in steps, so steps can be coarser.
-    return replace(method, bits=max(method.bits - 1, 1.5)) if method.flatten else method
+    return max(method.bits - 1, 1.5) if method.flatten else method.bits

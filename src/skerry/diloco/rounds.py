@@ -9,7 +9,7 @@ from torch import Tensor
 
 from skerry import sampler
 from skerry.compress.layout import Pieces, Recipe
-from skerry.compress.outer import closing
+from skerry.compress.outer import closing_bits
 from skerry.diloco.companions import Companions
 from skerry.diloco.crew import Crew, SharedBundle
 from skerry.diloco.pace import Pace
@@ -163,8 +163,9 @@ class Rounds:
         fragment = self._round % len(self._fragments)
         steps, weight = self._unmerged[fragment]
         weight = max(1, weight) if steps else 0
-        method = self._recipe.method if self._stage == "training" else closing(self._recipe.method)
-        sent = self._weights.update(self._fragments[fragment], method) if steps else []
+        method = self._recipe.method
+        bits = method.bits if self._stage == "training" else closing_bits(method)
+        sent = self._weights.update(self._fragments[fragment], bits) if steps else []
         pieces = [piece for own in self._crew.gather(sent, Pieces) for piece in own]
         self._offered = _Offered(self._round + 1, self.steps, steps, weight, sent)
         self._pace.offered()

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from skerry.compress import codec
 from skerry.compress.layout import Box, Pieces, Spec
-from skerry.compress.method import Method
 from skerry.diloco import model as models
 from skerry.diloco.crew import Crew, SharedBundle
 from skerry.errors import SetupError
@@ -105,7 +104,7 @@ class Weights:
                     )
             self._crew.spread(local, piece.holder, piece.ranks)
 
-    def update(self, fragment: list[int], method: Method) -> Pieces:
+    def update(self, fragment: list[int], bits: float) -> Pieces:
         """This rank's share of the island's update."""
         pieces: Pieces = []
         for index, local, piece in self._each(fragment):
@@ -113,7 +112,7 @@ class Weights:
                 continue
             shared = self._shared[index]
             if self.specs[index].kind == "trainable":
-                pieces.append((piece.box, codec.encode(local, shared, method)))
+                pieces.append((piece.box, codec.encode(local, shared, bits)))
             elif not torch.equal(local.cpu(), shared.to(local.dtype)):
                 pieces.append((piece.box, bytes(bundle.memory(local.to("cpu", shared.dtype).contiguous()))))
         return pieces
