@@ -8,7 +8,7 @@ from torch import nn
 
 from skerry.compress import codec, outer
 from skerry.compress.flatten import BAND, flatten_
-from skerry.compress.method import Method
+from skerry.compress.method import Method, defaults_for
 
 TURN = outer.Turn(islands=2, clock=100, every=100, last=False, alone=False)
 EXACT = Method(bits=32)
@@ -140,6 +140,15 @@ def test_more_islands_may_flatten_further(islands, limit):
     assert values[1] / values[0] == pytest.approx(0.01 * limit, rel=0.03)
 
 
+@pytest.mark.parametrize(("direction", "share"), [(1, 0.5), (-1, 1)], ids=["bold", "plain"])
+def test_only_the_bold_steps_of_many_islands_take_half_the_bits(direction, share):
+    mean, (_, method) = torch.randn(300, 300), defaults_for(8)
+    step, residual = outer.propose(mean.clone(), direction * mean, None, method, replace(TURN, islands=8))
+    update = codec.encode(mean, None, method.bits)
+    assert len(codec.pack(step)) / len(codec.pack(update)) == pytest.approx(share, abs=0.1)
+    assert (residual is None) == (share < 1)
+
+
 def train(model, make_optimizer, target, method, every, steps, islands=2):
     """Islands that fit a noisy linear map, with rounds that arrive two steps late. Returns the final loss."""
     generator = torch.Generator().manual_seed(1)
@@ -189,9 +198,11 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
     return loss(model, 2000).item()
 
 
-@pytest.mark.parametrize("every", [5, 50])
+@pytest.mark.parametrize(
+    ("islands", "every", "method"), [(2, 5, Method()), (2, 50, Method()), (6, *defaults_for(6))]
+)
 @pytest.mark.parametrize("toy", ["linear", "rank-one", "mlp", "lora"])
-def test_toy_models_converge_about_as_well_as_with_plain_averaging(toy, every):
+def test_toy_models_converge_about_as_well_as_with_plain_averaging(toy, islands, every, method):
     size = 72  # Large enough to be quantised coarsely.
     model, target = nn.Linear(size, size), torch.randn(size, size) / 8
     if toy == "rank-one":
@@ -205,5 +216,8 @@ def test_toy_models_converge_about_as_well_as_with_plain_averaging(toy, every):
     def make_optimizer(weights):
         return torch.optim.SGD(weights, 3.0) if toy == "rank-one" else torch.optim.Adam(weights, 0.01)
 
-    default, plain = (train(model, make_optimizer, target, m, every, 200) for m in (Method(), AVERAGING))
+    steps = max(200, 4 * every)
+    default, plain = (
+        train(model, make_optimizer, target, m, every, steps, islands) for m in (method, AVERAGING)
+    )
     assert default < 1.2 * plain < 0.1

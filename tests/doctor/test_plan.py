@@ -147,3 +147,10 @@ def test_a_report_that_cannot_serve_is_refused(planned, tmp_path, change, messag
     (tmp_path / "doctor.json").write_text(json.dumps(two_sites() | change))
     with pytest.raises(SetupError, match=message):
         planned(doctor=str(tmp_path / "doctor.json"))
+
+
+def test_many_hosts_are_planned_with_the_round_that_they_would_use(planned):
+    def steps(**options):
+        return planned(link="3Gbit", **options)["skerry"]["steps_per_round"]
+
+    assert [steps(hosts="5"), steps(hosts="6"), steps(hosts="6", every=90)] == [112, 64, 90]

@@ -3,7 +3,7 @@
 import torch
 
 from tests.islands import reference
-from tests.islands.job import Job, agree, began, lines, result
+from tests.islands.job import Job, agree, began, lines, result, rounds
 
 
 def test_three_islands_through_one_port_whatever_their_seeds_and_order(network, tmp_path):
@@ -45,6 +45,25 @@ def test_rounds_lengthen_on_a_link_that_is_too_slow(network, tmp_path):
     islands[0].expect(r"rounds now last about \d+ steps instead of 5")
     job.finish(*islands, below=0.3)
     assert islands[0].output.count("rounds now last") == 1
+
+
+def test_the_defaults_follow_the_number_of_islands_as_one_joins_and_leaves(network, tmp_path):
+    def turn(islands):
+        """The fewest steps in which island 0 saw all four fragments merged."""
+        start = len(lines(five[0]))
+        rounds(five[0], 10, islands=islands)
+        ends = {line["round"]: line["step"] for line in lines(five[0])[start:] if line["islands"] == islands}
+        return min(ends[round + 4] - ends[round] for round in sorted(ends)[1:-1] if round + 5 in ends)
+
+    job = Job(network(6), 5, tmp_path, every=None, width=96, pace=0.03)
+    five = [job.start(index) for index in range(5)]
+    with job.start(None, job.hosts[5]) as sixth:
+        began(sixth)
+        five[0].expect("With 6 islands, each weight is merged every 64 steps")
+        assert turn(6) < 100
+    five[0].expect("With 5 islands, each weight is merged every 112 steps")
+    job.finish(*five)
+    assert "wrong hash" not in "".join(island.output for island in five)
 
 
 def test_classic_diloco_matches_a_plain_reference(network, tmp_path):

@@ -22,6 +22,14 @@ def test_every_tensor_has_one_fragment_and_one_owner(sizes, every, owners):
     assert loads[0] == min(loads)
 
 
+def test_only_settings_that_nobody_chose_follow_the_number_of_islands():
+    chosen, left = recipe([1], 112), recipe([1], 112, adapts=True)
+    assert chosen.among(8) == left.among(5) == (112, Method())
+    assert left.among(6) == left.among(200) == (64, Method(bits=2, lr=1.5))
+    assert "every=112 is given here, and left to Skerry in the run" in chosen.difference(left)
+    assert "every=112 is given in the run, and left to Skerry here" in left.difference(chosen)
+
+
 def test_differences_are_named():
     assert recipe([1, 2]).difference(recipe([1, 2])) is None
     assert "t1 (shape [3]) here, and t1 (shape [2]) in" in recipe([1, 3, 9]).difference(recipe([1, 2, 8]))

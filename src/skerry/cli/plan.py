@@ -7,7 +7,7 @@ import msgspec
 from cyclopts import Parameter
 
 from skerry.cluster.islands import MAX_ISLANDS
-from skerry.compress.method import DEFAULT_EVERY, Method
+from skerry.compress.method import Method
 from skerry.doctor.display import emit
 from skerry.doctor.plan import make_plan, read_wires
 from skerry.doctor.predict import Job, Wire
@@ -26,7 +26,7 @@ def plan(
     hosts: str | None = None,
     ranks: int | None = None,
     gradient_bits: Literal[16, 32] = 32,
-    every: int = DEFAULT_EVERY,
+    every: int | None = None,
     bits: float = Method.bits,
     script: str = "train.py",
     json: Annotated[bool, Parameter(negative=())] = False,
@@ -54,7 +54,7 @@ def plan(
     gradient_bits
         The size of a gradient's values as DDP sends them.
     every
-        Steps a round.
+        Steps a round. By default, what DiLoCo picks for that many islands.
     bits
         Bits a parameter in Skerry's updates.
     script

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from skerry.compress.method import Method
+from skerry.compress.method import Method, defaults_for
 
 MIN_STEPS_APART = 20
 """Short rounds use fewer fragments, so that one exchange can end before the next is due."""
@@ -67,6 +67,12 @@ class Recipe(Struct, frozen=True):
     every: Annotated[int, Meta(ge=1)]
     method: Method
     signature: dict[str, str] = {}
+    adapts: bool = False
+    """`every` and `method` were left at their defaults, so they follow the number of islands."""
+
+    def among(self, islands: int) -> tuple[int, Method]:
+        """`every` and the method while that many islands train. The fragments stay as they are."""
+        return defaults_for(islands) if self.adapts else (self.every, self.method)
 
     @property
     def numel(self) -> int:
@@ -115,4 +121,10 @@ class Recipe(Struct, frozen=True):
                     f"This island has different settings: {key}={value} here, and {key}={others[key]} in the "
                     "run. Give DiLoCo the same `every` and `method` on every island."
                 )
+        if self.adapts != run.adapts:
+            given, left = ("in the run", "here") if self.adapts else ("here", "in the run")
+            return (
+                f"This island has different settings: every={self.every} is given {given}, and left to "
+                f"Skerry {left}. Give it on every island or on none."
+            )
         return None

@@ -7,6 +7,8 @@ from skerry.errors import SetupError
 
 DEFAULT_EVERY = 112
 UNCOMPRESSED = 32
+CROWD = 6
+"""From this many islands on, the defaults change."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ class Method:
     def classic(cls, lr: float = 0.7, momentum: float = 0.9) -> "Method":
         """DiLoCo as first published: whole, uncompressed updates and Nesterov momentum."""
         return cls(bits=UNCOMPRESSED, flatten=False, lr=lr, momentum=momentum, fragments=1, overlap=False)
+
+
+def defaults_for(islands: int) -> tuple[int, Method]:
+    """`every` and the method, for a run that chose neither.
+
+    Many islands tend to have small batches, and so drift apart sooner. They merge more often, and in fewer
+    bits so as to send about as much.
+    """
+    return (64, Method(bits=2, lr=1.5)) if islands >= CROWD else (DEFAULT_EVERY, Method())
 
 
 def _is_number(value: object) -> bool:

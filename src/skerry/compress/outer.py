@@ -13,7 +13,7 @@ from torch import Tensor
 
 from skerry.compress import codec
 from skerry.compress.flatten import flatten_
-from skerry.compress.method import UNCOMPRESSED, Method
+from skerry.compress.method import CROWD, UNCOMPRESSED, Method
 
 _FEEDBACK = 0.5
 """The share of a step's rounding error that the next one undoes. Training repairs the rest by itself."""
@@ -69,15 +69,17 @@ def propose(
     `weights_norm` is the norm of the shared weights. `edge` marks a small embedding or output layer.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
-    step, bits = mean.contiguous(), _step_bits(method, turn)
+    step, trust = mean.contiguous(), 0.0
     if _is_plain_mean(method, turn):
-        return codec.encode(step, None, bits), None
+        return codec.encode(step, None, _step_bits(method, turn, trust)), None
     momentum = momentum.view(step.shape)
     if not method.flatten:
         step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
     elif not edge:
-        _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
-    if method.bits == UNCOMPRESSED:
+        trust = _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
+    bits = _step_bits(method, turn, trust)
+    # One bit's errors are so large that feeding them back, on top of training's repair, makes them grow.
+    if bits in (1, UNCOMPRESSED):
         return codec.encode(step, None, bits), None
     if residual is not None:
         step.add_(residual.view(step.shape), alpha=_FEEDBACK)
@@ -106,11 +108,11 @@ def _is_plain_mean(method: Method, turn: Turn) -> bool:
 
 def _flattened_step_(
     mean: Tensor, momentum: Tensor, method: Method, turn: Turn, typical: float | None, weights: float
-) -> None:
-    """Turns the mean into the step, in place."""
+) -> float:
+    """Turns the mean into the step, in place. Returns how bold that is, from 0 for the plain mean to 1."""
     length, drift, cosine = _compare(mean, momentum)
     if not (length > 0 and drift > 0):  # Nothing to go by, as in the first round.
-        return
+        return 0.0
     typical = typical or length
     # An update that points against the momentum is the islands undoing the last step.
     trust = _ramp(cosine, _OVERSHOOT, _DOUBT) * _ramp(turn.every, 0, _LONG_ROUND)
@@ -125,6 +127,7 @@ def _flattened_step_(
     flatten_(mean, trust * gain * method.lr * (1 + method.momentum), keep=1 - trust, limit=limit)
     # Once the updates have died down, old momentum must not carry the weights on.
     mean.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, length / drift))
+    return trust
 
 
 def _compare(first: Tensor, second: Tensor) -> tuple[float, float, float]:
@@ -145,12 +148,15 @@ def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-def _step_bits(method: Method, turn: Turn) -> float:
+def _step_bits(method: Method, turn: Turn, trust: float) -> float:
     if method.bits == UNCOMPRESSED:
         return UNCOMPRESSED
     if turn.alone:
         return 8
     if turn.last:
         return closing_bits(method)
+    if turn.islands >= CROWD and method.bits <= 2:
+        # One bit suits only a model that is still far from its goal, as bold steps show it to be.
+        return 1 if trust > 0.5 else method.bits
     # Flattening amplifies the errors in updates but not those in steps, so steps can be coarser.
     return max(method.bits - 1, 1.5) if method.flatten else method.bits

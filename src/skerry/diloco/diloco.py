@@ -42,7 +42,8 @@ class DiLoCo:
 
     Args:
         model: Plain, or wrapped in DDP, fully_shard or torch.compile.
-        every: Steps in which each weight is merged once. None is the default method's own choice.
+        every: Steps in which each weight is merged once. If this and `method` are left out, both follow
+            the number of islands.
         state: Named objects with `state_dict()` and `load_state_dict()`, such as the optimizer and scheduler.
             Joiners receive them, and checkpoints hold them.
         method: How updates are compressed and merged.
@@ -61,6 +62,7 @@ class DiLoCo:
         checkpoints: "Checkpoints | None" = None,
     ) -> None:
         configure()
+        adapts = every is None and method in (None, Method())
         every = _whole("every", DEFAULT_EVERY if every is None else every, least=1)
         _expect("model", model, nn.Module)
         method = _expect("method", method or Method(), Method)
@@ -88,7 +90,7 @@ class DiLoCo:
                 signature = {
                     str(k): str(v) for k, v in getattr(models.unwrap(model), "skerry_signature", {}).items()
                 }
-                recipe = Recipe(weights.specs, every, method, signature)
+                recipe = Recipe(weights.specs, every, method, signature, adapts)
                 others = companions.Companions(model, named, self._crew)
                 parts = Parts(self._crew, weights, others, self._pace, self._stop, self._link)
                 boxes = tuple(weights.boxes)

@@ -54,13 +54,13 @@ class Pace:
     def offered(self) -> None:
         self._offered_at, self._late_at = time.monotonic(), None
 
-    def committed(self, steps_taken: int, steps_meant: int) -> None:
+    def committed(self, steps_taken: int, steps_meant: int, every: int) -> None:
         self._rounds += 1
         self._late_rounds = self._late_rounds + 1 if steps_taken > 1.2 * steps_meant + 1 else 0
         if self._late_rounds == 3:
             self._say_once(
                 f"Exchanges take longer than the steps between them, so rounds now last about "
-                f"{self._every * steps_taken // steps_meant} steps instead of {self._every}. Training "
+                f"{every * steps_taken // steps_meant} steps instead of {every}. Training "
                 "does not wait. If the loss suffers, lower Method.bits or use a faster link.",
                 "lengthened",
             )

@@ -55,6 +55,7 @@ class Rounds:
         self.stopping = False
         self._parts, self._recipe, self._fragments = parts, recipe, recipe.fragments()
         self._crew, self._weights, self._link, self._pace = parts.crew, parts.weights, parts.link, parts.pace
+        self._every, self._method = recipe.every, recipe.method
         self._round = self._called = self._taken = 0
         self._unmerged = [(0, 0)] * len(self._fragments)
         """For each fragment, the steps and the weight that no round has taken yet."""
@@ -130,7 +131,7 @@ class Rounds:
 
     def _interval(self, ahead: int = 0) -> int:
         """Steps before the next round. A turn through all the fragments takes `every`."""
-        every, count = self._recipe.every, len(self._fragments)
+        every, count = self._every, len(self._fragments)
         fragment = (self._round + ahead) % count
         return every * (fragment + 1) // count - every * fragment // count
 
@@ -163,8 +164,7 @@ class Rounds:
         fragment = self._round % len(self._fragments)
         steps, weight = self._unmerged[fragment]
         weight = max(1, weight) if steps else 0
-        method = self._recipe.method
-        bits = method.bits if self._stage == "training" else closing_bits(method)
+        bits = self._method.bits if self._stage == "training" else closing_bits(self._method)
         sent = self._weights.update(self._fragments[fragment], bits) if steps else []
         pieces = [piece for own in self._crew.gather(sent, Pieces) for piece in own]
         self._offered = _Offered(self._round + 1, self.steps, steps, weight, sent)
@@ -232,14 +232,14 @@ class Rounds:
     def _apply(self, step: local.Step) -> None:
         offered = self._offered
         if offered and self._link and self._stage == "training":
-            self._pace.committed(self.steps - offered.at, self._interval(1))
+            self._pace.committed(self.steps - offered.at, self._interval(1), self._every)
         self._weights.advance(step.steps, offered.sent if offered and step.included else [], step.alone)
         if not self._weights.intact(step.hashes):
             log.warning(
                 "Rank %d's shared weights have the wrong hash, and are being repaired.", self._crew.rank
             )
             self._damaged = True
-        self._reach(step.round, step.clock, step.included)
+        self._reach(step, step.included)
         if step.reset:
             self._weights.reset()
             self._parts.companions.forget()
@@ -258,16 +258,19 @@ class Rounds:
         if order.reset:
             self._parts.companions.forget()
         self.run, self._repairing = order.run, self._repairing and order.keep > 0
-        self._reach(order.round, order.clock, included)
+        self._reach(order, included)
         self._unmerged = [(round(n * order.keep), round(w * order.keep)) for n, w in self._unmerged]
 
-    def _reach(self, round: int, clock: int, included: bool) -> None:
-        if (offered := self._offered) and offered.round <= round:
+    def _reach(self, order: local.Step | local.Rebase, included: bool) -> None:
+        if (offered := self._offered) and offered.round <= order.round:
             self._offered = None
             if included:
                 steps, weight = self._unmerged[fragment := (offered.round - 1) % len(self._fragments)]
                 self._unmerged[fragment] = (max(0, steps - offered.steps), max(0, weight - offered.weight))
-        self._round, self.clock = round, clock
+        self._round, self.clock = order.round, order.clock
+        before, (self._every, self._method) = self._every, self._recipe.among(order.islands)
+        if self._link and self._every != before:
+            log.info("With %d islands, each weight is merged every %d steps.", order.islands, self._every)
         if self.begun:
             # Less than a round behind is jitter, which should cost no island its steps.
             self._catch_up(self._recipe.every)

@@ -122,12 +122,13 @@ def _advice(job: Job, islands: list[list[str]], ddp: Prediction, skerry: Predict
         + (", so they would train more slowly together than one does alone." if slowdown > hosts else "."),
         f"Use Skerry with {len(islands)} islands: {' | '.join(' + '.join(island) for island in islands)}.",
     ]
-    if skerry.steps_per_round > job.every:
+    every, _ = job.among(len(islands))
+    if skerry.steps_per_round > every:
         advice.append(
-            f"The link is too slow for a round every {job.every} steps, so rounds will lengthen to about "
+            f"The link is too slow for a round every {every} steps, so rounds will lengthen to about "
             f"{skerry.steps_per_round:,} steps."
         )
-    if skerry.steps_per_round > max(_LONG_ROUND, job.every):
+    if skerry.steps_per_round > max(_LONG_ROUND, every):
         advice.append(
             "Islands that merge so rarely learn less from each other. Use fewer bits, fewer islands, "
             "or more work a step (gradient accumulation)."

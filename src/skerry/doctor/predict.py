@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
-from skerry.compress.method import DEFAULT_EVERY, Method
+from skerry.compress.method import DEFAULT_EVERY, Method, defaults_for
 
 TOLERATED_SLOWDOWN = 1.2
 """Up to here DDP is worth its wait: it is simpler, and averages every gradient exactly."""
@@ -22,8 +22,14 @@ class Job:
     step_seconds: float
     """On one host, with no network."""
     gradient_bits: int = 32
-    every: int = DEFAULT_EVERY
+    every: int | None = None
     method: Method = Method()  # noqa: RUF009 (frozen)
+
+    def among(self, islands: int) -> tuple[int, Method]:
+        """`every` and the method, as DiLoCo settles them for that many islands."""
+        if self.every is None and self.method == Method():
+            return defaults_for(islands)
+        return self.every or DEFAULT_EVERY, self.method
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,10 @@ def predict_skerry(job: Job, islands: int, wire: Wire, step_seconds: float) -> P
 
     Training goes on meanwhile. A link that is too slow for that lengthens the round, not the step.
     """
-    sent = (islands - 1) * job.parameters * job.method.bits / 8
-    exchange = 2 * wire.seconds(sent) + 3 * job.method.fragments * wire.rtt_seconds
-    steps = max(job.every, math.ceil(exchange / step_seconds))
+    every, method = job.among(islands)
+    sent = (islands - 1) * job.parameters * method.bits / 8
+    exchange = 2 * wire.seconds(sent) + 3 * method.fragments * wire.rtt_seconds
+    steps = max(every, math.ceil(exchange / step_seconds))
     return Prediction(
         step_seconds + job.parameters * _ROUND_SECONDS_PER_PARAMETER / steps, sent / steps, steps
     )

@@ -73,7 +73,8 @@ class Feed:
                 self._round = job.after.round
                 included = any(work.island == self._me for work in round.work)
                 alone = job.before.trainers == [self._me]
-                step = local.Step(job.after.round, round.clock, steps, hashes, included, alone, reset)
+                islands = len(job.after.trainers)
+                step = local.Step(self._round, round.clock, steps, hashes, included, alone, reset, islands)
                 self.order(step, size=sum(len(data) + 100 for _, data in steps))
         self._catch_up()
 
@@ -133,10 +134,9 @@ class Feed:
             and not (self._discard or self._reset)
         ):
             keep = min(1.0, KEPT_TURNS * len(self._fragments) / max(1, state.round - self._round))
-        last_round = state.last_round(self._me)
-        self.order(
-            local.Rebase(state.run, state.round, state.clock, keep, last_round, bool(file), self._reset),
-            file,
-            1,
+        last, islands = state.last_round(self._me), len(state.trainers)
+        rebase = local.Rebase(
+            state.run, state.round, state.clock, keep, last, bool(file), self._reset, islands
         )
+        self.order(rebase, file, 1)
         self._round, self._stale, self._discard, self._reset = state.round, False, False, False

@@ -79,6 +79,8 @@ class Step(_Local, frozen=True):
     included: bool
     alone: bool
     reset: bool
+    islands: int
+    """How many train in the run."""
 
 
 class Rebase(_Local, frozen=True):
@@ -92,7 +94,8 @@ class Rebase(_Local, frozen=True):
     last_round: int
     """The last round that held this island's work."""
     has_weights: bool
-    reset: bool = False
+    reset: bool
+    islands: int
 
 
 class Begin(_Local, frozen=True):

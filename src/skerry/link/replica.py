@@ -12,6 +12,7 @@ from torch import Tensor
 
 from skerry.compress import codec, outer
 from skerry.compress.layout import Box, Pieces, Recipe
+from skerry.compress.method import Method
 from skerry.link import bundle
 from skerry.link.local import UnusableShare
 from skerry.protocol.actions import Apply, Merge
@@ -128,7 +129,8 @@ class Replica:
                     offered[box.tensor].append((work.weight, box, data))
             except ValueError as error:
                 raise UnusableShare(work.island, f"its update was malformed ({str(error)[:200]})") from error
-        total, turn = sum(work.weight for work in round.work), self._turn(job.before, job.entry)
+        total = sum(work.weight for work in round.work)
+        method, turn = self._rule(job.before, job.entry)
         steps: Pieces = []
         residuals = {}
         for index, pieces in offered.items():
@@ -137,7 +139,7 @@ class Replica:
                 continue
             mean, square = self._mean(index, pieces, total)
             pieces.clear()  # Beside the largest tensor's mean, these would set the peak of memory.
-            method, momentum = self._recipe.method, self._momentum_of(index)
+            momentum = self._momentum_of(index)
             norms = math.sqrt(square), float(self._shared[index].norm())
             step, residual = outer.propose(
                 mean, momentum, self._residual.get(index), method, turn, *norms, edge=specs[index].edge
@@ -160,14 +162,15 @@ class Replica:
                 file.flush()
                 self.load(file)
             return []
-        fragment, turn = self._fragments[job.before.next_fragment], self._turn(job.before, job.entry)
+        fragment = self._fragments[job.before.next_fragment]
+        method, turn = self._rule(job.before, job.entry)
         steps = [step for part in job.parts for step in self.unpack(part, fragment)]
         for box, data in steps:
             index, spec = box.tensor, self._recipe.tensors[box.tensor]
             if spec.kind == "buffer":
                 self._shared[index] = bundle.from_bytes(data, spec.dtype, spec.shape)
             else:
-                outer.commit(self._shared[index], self._momentum_of(index), data, self._recipe.method, turn)
+                outer.commit(self._shared[index], self._momentum_of(index), data, method, turn)
         for index in fragment:
             self.hashes[index] = checksum(self._shared[index])
             self._residual.pop(index, None)
@@ -232,12 +235,14 @@ class Replica:
             )
         return self._momentum[index]
 
-    def _turn(self, before: State, entry: Entry) -> outer.Turn:
+    def _rule(self, before: State, entry: Entry) -> tuple[Method, outer.Turn]:
+        """From committed facts alone, so that all islands rebuild the same momentum."""
         assert entry.round is not None
-        return outer.Turn(
+        every, method = self._recipe.among(len(before.trainers))
+        return method, outer.Turn(
             islands=len(entry.round.work),
             clock=entry.round.clock,
-            every=self._recipe.every,
+            every=every,
             last=entry.round.last,
             alone=len(before.trainers) == 1,
         )

@@ -16,7 +16,7 @@ from skerry.protocol.messages import Message
 from skerry.protocol.state import Count, Island, Text
 from skerry.protocol.status import Status
 
-VERSION = 2
+VERSION = 3
 """Covers the greeting, the messages, the codec's bytes and the arithmetic that applies a step."""
 SERVICE, METHOD = "skerry.Link", "Lane"
 MAX_FRAME = 16 << 20
