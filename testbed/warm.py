@@ -22,13 +22,13 @@ _FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.chec
 class Script(Process):
     """Like `Process([python, *command])`, on a namespace host if one is given."""
 
-    def __init__(self, command, env=None, cwd=None, host=None):
+    def __init__(self, command, env=None, host=None):
         self._doorway = host and host.command("sh", "-c", "echo && read -r _")
-        super().__init__(command, env, cwd)
+        super().__init__(command, env)
 
-    def _start(self, env, cwd):
+    def _start(self, env, _cwd):
         log = f"/proc/{os.getpid()}/fd/{self._log.fileno()}"
-        return _Fork(self.command, env, cwd or os.getcwd(), log, self._doorway)
+        return _Fork(self.command, env, os.getcwd(), log, self._doorway)
 
 
 class _Fork:
