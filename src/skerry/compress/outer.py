@@ -50,7 +50,7 @@ def state_dtype(method: Method) -> torch.dtype:
 
 def closing_bits(method: Method) -> float:
     """`finish()` encodes more finely, since no training follows to repair errors."""
-    return max(method.bits, 5)
+    return _clamp(5, method.bits, method.bits + 2)
 
 
 def propose(
