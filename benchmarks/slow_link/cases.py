@@ -80,7 +80,6 @@ GROUPS = {
         replace(SKERRY, islands=4, batch=6),
         replace(SKERRY, islands=8, batch=3),
         replace(SKERRY, islands=8, batch=3, every=56),
-        replace(SKERRY, islands=8, batch=3, every=64, bits=1.5),
         *_against_ddp(replace(GPT, islands=4), 4.5e-3, 6e-3, 9e-3),
         *_against_ddp(replace(GPT, islands=8), 2e-3, 4.5e-3),
     ],

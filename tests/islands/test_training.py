@@ -1,7 +1,10 @@
 """Islands of any shape end with one model."""
 
+import itertools
+
 import torch
 
+from testbed import wait_until
 from tests.islands import reference
 from tests.islands.job import Job, agree, began, lines, result, rounds
 
@@ -48,19 +51,18 @@ def test_rounds_lengthen_on_a_link_that_is_too_slow(network, tmp_path):
 
 
 def test_the_defaults_follow_the_number_of_islands_as_one_joins_and_leaves(network, tmp_path):
-    def turn(islands):
-        """The fewest steps in which island 0 saw all four fragments merged."""
-        start = len(lines(five[0]))
-        rounds(five[0], 10, islands=islands)
-        ends = {line["round"]: line["step"] for line in lines(five[0])[start:] if line["islands"] == islands}
-        return min(ends[round + 4] - ends[round] for round in sorted(ends)[1:-1] if round + 5 in ends)
+    def shortest_round():
+        clocks = sorted({line["clock"] for line in lines(five[0])})
+        return min(later - earlier for earlier, later in itertools.pairwise(clocks))
 
     job = Job(network(6), 5, tmp_path, every=None, width=96, pace=0.03)
     five = [job.start(index) for index in range(5)]
-    with job.start(None, job.hosts[5]) as sixth:
-        began(sixth)
-        five[0].expect("With 6 islands, each weight is merged every 64 steps")
-        assert turn(6) < 100
+    rounds(five[0], islands=5)
+    assert shortest_round() >= 112 / 4
+    with job.start(None, job.hosts[5]):
+        five[0].expect("With 6 islands, each weight is merged every 68 steps")
+        wait_until(lambda: shortest_round() < 112 / 4, "a shorter round")
+        rounds(five[0], 5, islands=6)
     five[0].expect("With 5 islands, each weight is merged every 112 steps")
     job.finish(*five)
     assert "wrong hash" not in "".join(island.output for island in five)

@@ -25,7 +25,7 @@ def test_every_tensor_has_one_fragment_and_one_owner(sizes, every, owners):
 def test_only_settings_that_nobody_chose_follow_the_number_of_islands():
     chosen, left = recipe([1], 112), recipe([1], 112, adapts=True)
     assert chosen.among(8) == left.among(5) == (112, Method())
-    assert left.among(6) == left.among(200) == (64, Method(bits=2, lr=1.5))
+    assert left.among(6) == left.among(200) == (68, Method(bits=2, lr=1.5))
     assert "every=112 is given here, and left to Skerry in the run" in chosen.difference(left)
     assert "every=112 is given in the run, and left to Skerry here" in left.difference(chosen)
 

@@ -59,7 +59,7 @@ def defaults_for(islands: int) -> tuple[int, Method]:
     Many islands tend to have small batches, and so drift apart sooner. They merge more often, and in fewer
     bits so as to send about as much.
     """
-    return (64, Method(bits=2, lr=1.5)) if islands >= CROWD else (DEFAULT_EVERY, Method())
+    return (68, Method(bits=2, lr=1.5)) if islands >= CROWD else (DEFAULT_EVERY, Method())
 
 
 def _is_number(value: object) -> bool:
