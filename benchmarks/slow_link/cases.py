@@ -27,18 +27,13 @@ class Case:
     device: str = "cpu"
     """With "cuda", all hosts share one GPU."""
     every: int | None = None
-    bits: float | None = None
-    """Skerry's settings, where they are not its defaults."""
-
-    @property
-    def settings(self):
-        return {name: value for name in ("every", "bits") if (value := getattr(self, name))}
+    """Skerry's setting, where it is not left to the default."""
 
     @property
     def name(self):
         shape = f"{self.islands}x{self.batch}x{self.steps}"
         name = f"{self.work}-{self.method}-{shape}-{self.link}-lr{self.lr:g}-seed{self.seed}"
-        name += "".join(f"-{setting}{value:g}" for setting, value in self.settings.items())
+        name += f"-every{self.every}" if self.every else ""
         return name if self.device == "cpu" else f"{name}-{self.device}"
 
 

@@ -80,8 +80,7 @@ class Skerry:
         )
         skerry.init()
         self.model, self.optimizers = model, [adamw(model.parameters(), case.lr)]
-        method = case.bits and skerry.Method(bits=case.bits)
-        self._diloco = skerry.DiLoCo(model, every=case.every, method=method)
+        self._diloco = skerry.DiLoCo(model, every=case.every)
         self.step, self.finish = self._diloco.step, self._diloco.finish
 
     @property

@@ -67,7 +67,7 @@ def _row(case, runs, ddp):
     return [
         case.work if case.device == "cpu" else f"{case.work}, on a GPU",
         f"{case.islands} x {case.batch}",
-        ", ".join([NAMES[case.method], *(f"{name}={value:g}" for name, value in case.settings.items())]),
+        NAMES[case.method] + (f", every={case.every}" if case.every else ""),
         case.link,
         f"{case.lr:g}",
         len(runs),
