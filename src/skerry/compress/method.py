@@ -53,6 +53,11 @@ class Method:
         return cls(bits=UNCOMPRESSED, flatten=False, lr=lr, momentum=momentum, fragments=1, overlap=False)
 
 
+def are_defaults(every: int | None, method: Method | None) -> bool:
+    """Whether a run chose neither, and so takes `defaults_for` its number of islands."""
+    return every is None and method in (None, Method())
+
+
 def defaults_for(islands: int) -> tuple[int, Method]:
     """`every` and the method, for a run that chose neither.
 

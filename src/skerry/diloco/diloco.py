@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from skerry.cluster.islands import Run, read_run
 from skerry.compress.layout import Recipe
-from skerry.compress.method import DEFAULT_EVERY, Method
+from skerry.compress.method import DEFAULT_EVERY, Method, are_defaults
 from skerry.diloco import companions
 from skerry.diloco import model as models
 from skerry.diloco.crew import Crew, SharedBundle, place
@@ -62,7 +62,7 @@ class DiLoCo:
         checkpoints: "Checkpoints | None" = None,
     ) -> None:
         configure()
-        adapts = every is None and method in (None, Method())
+        adapts = are_defaults(every, method)
         every = _whole("every", DEFAULT_EVERY if every is None else every, least=1)
         _expect("model", model, nn.Module)
         method = _expect("method", method or Method(), Method)

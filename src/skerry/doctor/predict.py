@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
-from skerry.compress.method import DEFAULT_EVERY, Method, defaults_for
+from skerry.compress.method import DEFAULT_EVERY, Method, are_defaults, defaults_for
 
 TOLERATED_SLOWDOWN = 1.2
 """Up to here DDP is worth its wait: it is simpler, and averages every gradient exactly."""
@@ -27,7 +27,7 @@ class Job:
 
     def among(self, islands: int) -> tuple[int, Method]:
         """`every` and the method, as DiLoCo settles them for that many islands."""
-        if self.every is None and self.method == Method():
+        if are_defaults(self.every, self.method):
             return defaults_for(islands)
         return self.every or DEFAULT_EVERY, self.method
 
