@@ -153,4 +153,4 @@ def test_many_hosts_are_planned_with_the_round_that_they_would_use(planned):
     def steps(**options):
         return planned(link="3Gbit", **options)["skerry"]["steps_per_round"]
 
-    assert [steps(hosts="5"), steps(hosts="6"), steps(hosts="6", every=90)] == [112, 68, 90]
+    assert [steps(hosts="5"), steps(hosts="6"), steps(hosts="6", every=90)] == [64, 53, 90]

@@ -15,6 +15,7 @@ from torch import nn
 
 import skerry
 from skerry.island import connection
+from skerry.trainer.muon import Muon
 
 DEFAULTS = {
     "seed": 0,
@@ -25,6 +26,8 @@ DEFAULTS = {
     "total": 10**9,
     "stop_file": None,
     "wrap": None,
+    "muon": False,
+    "feature": 0,
     "state": False,
     "method": {},
     "timeouts": {},
@@ -101,13 +104,15 @@ def stop_asked(settings, device):
 def main(settings):
     world = skerry.init()
     inputs = torch.randn(100_000, 16, generator=torch.Generator().manual_seed(1)).to(world.device)
-    targets = (inputs[:, :4].sum(1, keepdim=True) / 2).sin()
+    targets = (inputs[:, settings.feature :][:, :4].sum(1, keepdim=True) / 2).sin()
     torch.manual_seed(settings.seed + world.rank * settings.seed_by_rank)
     connection.FROZEN_SECONDS = settings.frozen_seconds
     model = build(settings.width, settings.depth).to(world.device)
     model[2].requires_grad_(not settings.frozen)
     model = wrap(model, settings.wrap)
     optimizer = torch.optim.AdamW(model.parameters(), lr=min(3e-3, 0.3 / settings.width))
+    if settings.muon:  # Only the hidden matrices learn.
+        optimizer = Muon([layer.weight for layer in model[2:-1:2]], lr=1e-3, weight_decay=0)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 200))
     batches = torch.utils.data.BatchSampler(world.sampler(inputs), 32, drop_last=True)
     if settings.workers:
@@ -141,6 +146,8 @@ def main(settings):
             batch = next(stream := iter(batches))
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs[batch]), targets[batch]).backward()
+        for weight in optimizer.param_groups[0]["params"] if settings.muon else ():
+            weight.grad += 0.01 * torch.randn_like(weight.grad)  # As a real task's, it then has full rank.
         optimizer.step()
         scheduler.step()
         taken += 1

@@ -9,6 +9,7 @@ from torch import nn
 from skerry import codec
 from skerry.island.plan import Plan
 from skerry.island.replica import Replica
+from skerry.island.updates import read_step, write_step
 from skerry.link import frames, local
 from skerry.outer.method import Method
 from skerry.protocol.messages import Offer
@@ -49,7 +50,7 @@ def test_the_model_gains_the_step_and_loses_what_was_sent(dtype):
     sent = replica.shared.encode(0, 3).codes
     step = codec.encode(torch.randn(weight.numel()), None, 3)
     expected = weight + (codec.decode(step) - codec.decode(*sent.values())).view(weight.shape)
-    replica.work(local.Stepped(FACTS, frames.Piece(0, memoryview(codec.pack(step)))))
+    replica.work(local.Stepped(FACTS, frames.Piece(0, memoryview(write_step(step, 0)))))
     replica.advance(local.Step(1, 10, 2, True, False, False, False, False), sent)
     torch.testing.assert_close(
         weight.float(), expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 0.05
@@ -63,11 +64,24 @@ def test_frozen_weights_are_not_copied():
     assert sum(map(torch.numel, replica.merger.momentum.values())) == 602
 
 
+@pytest.mark.parametrize(("frozen", "longer"), [(8, True), (80, False)])
+def test_adapters_of_a_larger_frozen_model_take_the_plain_mean(frozen, longer):
+    model = nn.Sequential(nn.Linear(40, 40, bias=False), nn.Linear(40, frozen).requires_grad_(False))
+    replica, update = replica_of(model), torch.randn(40, 40)
+    model[0].weight.detach().add_(update)
+    encoded, _ = replica.shared.encode(0, 3).requests(Offer(1, 10, 10, 10, 0.0))
+    index = encoded.piece.tile
+    replica.merger.momentum[index].copy_(update)
+    merged = replica.merger.merge(local.Merge(FACTS, index, [(1, [encoded.piece.data])] * 2))
+    length = codec.norm(read_step(replica.plan.tiles[index], merged.piece.data)) / update.norm()
+    assert length > 1.2 if longer else length == pytest.approx(1, abs=0.01)
+
+
 @settings(max_examples=300, deadline=None)
 @given(damaged(PIECE))
 def test_a_damaged_piece_is_merged_or_blamed_on_its_island(piece):
     merged = merge(piece)
-    assert merged.fault[0] == 1 if merged.fault else codec.unpack(merged.piece.data, 600)
+    assert merged.fault[0] == 1 if merged.fault else read_step(REPLICA.plan.tiles[0], merged.piece.data)
 
 
 def test_an_update_must_cover_its_tile_exactly():

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 from dataclasses import replace
 
@@ -9,7 +10,8 @@ from torch import nn
 from skerry import codec
 from skerry.outer import rule
 from skerry.outer.flatten import BAND, flatten_
-from skerry.outer.method import Method, defaults_for
+from skerry.outer.method import Method, settle
+from skerry.protocol.state import Signs
 
 TURN = rule.Turn(islands=2, clock=100, every=100, last=False, alone=False)
 EXACT = Method(bits=32)
@@ -111,7 +113,6 @@ def test_the_step_is_the_plain_mean_wherever_a_bold_one_is_unsafe():
     assert step_for(mean, mean).norm() > 2 * mean.norm()
     torch.testing.assert_close(step_for(mean, torch.zeros_like(mean)), mean)
     torch.testing.assert_close(step_for(mean, -mean), mean)
-    torch.testing.assert_close(step_for(mean, mean, edge=True), mean)
     torch.testing.assert_close(step_for(mean, mean, turn=replace(TURN, last=True)), mean)
     torch.testing.assert_close(step_for(mean, mean, turn=replace(TURN, alone=True)), mean)
 
@@ -140,20 +141,32 @@ def test_disagreement_lengthens_the_step_up_to_the_root_of_the_islands():
     assert length(50) / length(1) == pytest.approx(math.sqrt(4), rel=1e-3)
 
 
-@pytest.mark.parametrize(("islands", "limit"), [(1, 3), (2, 3), (8, 6), (50, 6)])
+@pytest.mark.parametrize(("islands", "limit"), [(1, 3), (2, 3), (8, 6), (18, 9)])
 def test_more_islands_may_flatten_further(islands, limit):
-    mean = with_spectrum(torch.tensor([1] + [0.01] * 9), 40)
+    mean = with_spectrum(torch.tensor([1] + [0.001] * 9), 40)
     values = torch.linalg.svdvals(step_for(mean, 1e-6 * mean, turn=replace(TURN, islands=islands)))
-    assert values[1] / values[0] == pytest.approx(0.01 * limit, rel=0.03)
+    assert values[1] / values[0] == pytest.approx(0.001 * limit, rel=0.03)
 
 
-@pytest.mark.parametrize(("direction", "share"), [(1, 0.5), (-1, 1)], ids=["bold", "plain"])
-def test_only_the_bold_steps_of_many_islands_take_half_the_bits(direction, share):
-    mean, (_, method) = torch.randn(300, 300), defaults_for(8)
-    step, residual = rule.propose(mean.clone(), direction * mean, None, method, replace(TURN, islands=8))
-    update = codec.encode(mean, None, method.bits)
-    assert len(codec.pack(step)) / len(codec.pack(update)) == pytest.approx(share, abs=0.1)
-    assert (residual is None) == (share < 1)
+def test_the_defaults_vary_smoothly_with_the_islands():
+    settled = [settle(None, Method(), islands) for islands in range(2, 257)]
+    assert [settled[islands - 2][0] for islands in (2, 4, 8, 16, 256)] == [160, 80, 40, 20, 20]
+    for (every, method), (shorter, smaller) in itertools.pairwise(settled):
+        assert every / 1.5 <= shorter <= every
+        assert method.lr / 1.2 < smaller.lr <= method.lr
+        assert smaller.lr / (1 - smaller.momentum) == pytest.approx(method.lr / (1 - method.momentum))
+
+
+def test_unlike_data_shortens_only_rounds_that_the_run_did_not_choose():
+    unlike = Signs(unlike=1)
+    assert [settle(None, Method(), islands, unlike)[0] for islands in (2, 3, 4, 64)] == [40, 26, 20, 20]
+    assert settle(100, Method(), 2, unlike) == settle(100, Method(), 2)
+
+
+@pytest.mark.parametrize("method", [Method(lr=1), Method(bits=4), Method(flatten=False), Method.classic()])
+def test_a_chosen_method_is_kept_whatever_the_islands_and_their_updates(method):
+    assert settle(None, method, 16, Signs(even=1, unlike=1)) == (112, method)
+    assert settle(7, method, 2) == (7, method)
 
 
 def train(model, make_optimizer, target, method, every, steps, islands=2):
@@ -205,11 +218,10 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
     return loss(model, 2000).item()
 
 
-@pytest.mark.parametrize(
-    ("islands", "every", "method"), [(2, 5, Method()), (2, 50, Method()), (6, *defaults_for(6))]
-)
+@pytest.mark.parametrize(("islands", "every"), [(2, 5), (2, 50), (2, None), (6, None)])
 @pytest.mark.parametrize("toy", ["linear", "rank-one", "mlp", "lora"])
-def test_toy_models_converge_about_as_well_as_with_plain_averaging(toy, islands, every, method):
+def test_toy_models_converge_about_as_well_as_with_plain_averaging(toy, islands, every):
+    every, method = settle(every, Method(), islands)
     size = 72  # Large enough to be quantised coarsely.
     model, target = nn.Linear(size, size), torch.randn(size, size) / 8
     if toy == "rank-one":

@@ -76,8 +76,9 @@ def test_owners_get_like_shares_and_the_first_the_least(sizes, owners):
 
 def test_only_settings_that_nobody_chose_follow_the_number_of_islands():
     chosen, left = run_spec([1], 112), run_spec([1], 112, adapts=True)
-    assert Plan(chosen, []).among(8) == Plan(left, []).among(5) == (112, Method())
-    assert Plan(left, []).among(6) == Plan(left, []).among(200) == (68, Method(bits=2, lr=1.5))
+    assert Plan(chosen, []).among(8) == Plan(chosen, []).among(2)
+    assert (Plan(chosen, []).among(8)[0], Plan(chosen, []).among(8)[1].bits) == (112, 3)
+    assert [Plan(left, []).among(*facts)[0] for facts in ((2, False), (2, True), (8, True))] == [160, 80, 40]
     assert "every=112 is given here, and left to Skerry in the run" in chosen.difference(left)
     assert "every=112 is given in the run, and left to Skerry here" in left.difference(chosen)
 
@@ -88,21 +89,6 @@ def test_differences_are_named():
     assert "missing here, and t1" in run_spec([1]).difference(run_spec([1, 2]))
     other = run_spec([2], signature={"vocabulary": "b"})
     assert "different vocabulary: a here" in run_spec([1], signature={"vocabulary": "a"}).difference(other)
-
-
-@pytest.mark.parametrize(
-    ("layers", "edges"),
-    [
-        ([nn.Conv2d(1, 4, 3), nn.Linear(4, 3), nn.LayerNorm(3)], ["1.weight"]),
-        ([nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9)], ["0.weight", "2.weight"]),
-        # The output layer is tied to the table, so the last matrix is a hidden one.
-        ([nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 4)], ["0.weight"]),
-        ([nn.Embedding(1025, 4), nn.Embedding(1024, 4), nn.Linear(4, 4), nn.Linear(4, 1025)], ["1.weight"]),
-        ([nn.LayerNorm(3)], []),
-    ],
-)
-def test_small_tables_and_output_layers_are_told_from_the_rest(layers, edges):
-    assert [spec.name for spec in specs_of(nn.Sequential(*layers)) if spec.edge] == edges
 
 
 def test_stages_that_lost_the_whole_models_names_are_refused():

@@ -5,6 +5,7 @@ It runs on a side thread and needs no other rank, so an owner that is evaluating
 
 import math
 import threading
+from collections import Counter
 
 import msgspec
 import torch
@@ -14,9 +15,9 @@ from skerry import codec
 from skerry.codec import Code
 from skerry.island.devices import Fence
 from skerry.island.plan import Plan
-from skerry.island.updates import Encoded
+from skerry.island.updates import Encoded, write_step
 from skerry.link import frames, local
-from skerry.outer import rule
+from skerry.outer import rule, signs
 from skerry.outer.method import Method
 from skerry.protocol.state import Key
 from skerry.tensors.layout import Tile
@@ -39,6 +40,8 @@ class TileMerger:
         self._plan, self._rank, self._device = plan, rank, device
         self._residuals: dict[int, tuple[Key | None, Code]] = {}
         """The rounding error of a tile's last step, with its proposal's key until that commits."""
+        self._leanings: dict[int, tuple[int, Tensor]] = {}
+        """The last round in which this rank merged a tile, and a sample of how the islands differed."""
         self.take_on()
 
     def take_on(self) -> None:
@@ -49,6 +52,11 @@ class TileMerger:
             for index, tile in enumerate(self._plan.tiles)
             if tile.merger == self._rank and tile.spec.kind == "trainable" and index not in self.momentum
         }
+        sizes = Counter[str]()
+        for tile in self._plan.tiles:
+            sizes[tile.spec.kind] += tile.box.numel
+        # What adapters learn is only a nudge to the frozen model, however far they move themselves.
+        self._adapts_frozen = sizes["frozen"] > sizes["trainable"]
         Fence([self._device]).wait()
         with self.lock:
             self.rounds, self.momentum = self.rounds | dict.fromkeys(new, 0), self.momentum | new
@@ -83,8 +91,8 @@ class TileMerger:
     def _step(self, job: local.Merge, tile: Tile) -> bytes:
         total = sum(work for work, _ in job.updates)
         mean = torch.zeros(tile.box.shape, dtype=torch.float32, device=self._device)
-        square = weights = 0.0
-        for place, (work, pieces) in enumerate(job.updates):
+        shares, sums, square, weights = [work / total for work, _ in job.updates], [], 0.0, 0.0
+        for place, (share, (_, pieces)) in enumerate(zip(shares, job.updates, strict=True)):
             room, weights = tile.box.numel, 0.0
             try:
                 for encoded in map(_encoded.decode, pieces):
@@ -92,13 +100,14 @@ class TileMerger:
                     if box.overlap(tile.box) != box or (room := room - box.numel) < 0:
                         raise ValueError(f"{box} is no part of its tile of {tile.spec}")
                     code = codec.unpack(encoded.data, box.numel)
-                    codec.add_into(mean[box.within(tile.box)], code.to(self._device), work / total)
-                    square += work / total * codec.norm(code) ** 2
+                    codec.add_into(mean[box.within(tile.box)], code.to(self._device), share)
+                    square += share * codec.norm(code) ** 2
                     weights = math.hypot(weights, encoded.weights)
                 if room:
                     raise ValueError(f"it lacks values of {tile.spec}")
             except (ValueError, msgspec.DecodeError) as error:
                 raise _Unreadable(place, str(error)) from error
+            sums.append(signs.sample(mean))
         # The error of a proposal that was given up belongs to no step.
         key, residual = self._residuals.pop(job.tile, (None, None))
         step, residual = rule.propose(
@@ -107,15 +116,22 @@ class TileMerger:
             None if key else residual,
             *self._rule(job.facts),
             math.sqrt(square),
-            weights,
-            tile.spec.edge,
+            math.inf if self._adapts_frozen else weights,
         )
         if residual:
             self._residuals[job.tile] = (job.facts.key, residual)
-        return codec.pack(step)
+        return write_step(step, self._vote(job, tile, signs.leanings(sums, shares)))
+
+    def _vote(self, job: local.Merge, tile: Tile, now: Tensor) -> int:
+        round, before = self._leanings.get(job.tile, (job.facts.round, now))
+        self._leanings[job.tile] = (job.facts.round, now)
+        # A round that is proposed again holds the same updates.
+        if round >= job.facts.round or len(tile.box.shape) < 2:
+            return 0
+        return signs.unlikeness(before, now, self._rule(job.facts)[1].every)
 
     def _rule(self, facts: local.Facts) -> tuple[Method, rule.Turn]:
-        every, method = self._plan.among(facts.islands)
+        every, method = self._plan.among(facts.islands, facts.signs)
         return method, rule.Turn(facts.contributors, facts.clock, every, facts.last, facts.islands == 1)
 
 

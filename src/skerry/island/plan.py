@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from skerry.link import local
 from skerry.link.specs import RunSpec, Spec
-from skerry.outer.method import Method, defaults_for
+from skerry.outer.method import Method, settle
+from skerry.protocol.state import NO_SIGNS, Signs
 from skerry.tensors.boxes import Box, shards
 from skerry.tensors.layout import Tile, lay_out, stripe, unite
 from skerry.tensors.model import Model
@@ -47,11 +48,10 @@ class Plan:
         claims = {(spec.name, Box.whole(spec.shape)): (0,) for spec in run_spec.tensors if spec.numel}
         return cls(run_spec, lay_out(run_spec.tensors, run_spec.fragments, dict(claims), 1))
 
-    def among(self, islands: int) -> tuple[int, Method]:
+    def among(self, islands: int, signs: Signs = NO_SIGNS) -> tuple[int, Method]:
         """`every` and the method while that many islands train. The fragments stay as they are."""
-        if self.run_spec.adapts:
-            return defaults_for(islands)
-        return self.run_spec.every, Method(**self.run_spec.method)  # type: ignore[arg-type]
+        method = Method(**self.run_spec.method)  # type: ignore[arg-type]
+        return settle(None if self.run_spec.adapts else self.run_spec.every, method, islands, signs)
 
     def unfreeze(self, tensors: Iterable[int]) -> bool:
         """Makes those of the run's tensors merged ones. Returns whether any was still frozen."""

@@ -22,7 +22,7 @@ from skerry.island.lending import FROZEN, MOMENTUM, SHARED, Lender, lent_hashes
 from skerry.island.merger import TileMerger
 from skerry.island.plan import Plan
 from skerry.island.shared import Held, SharedWeights
-from skerry.island.updates import Step, read_step
+from skerry.island.updates import Step, read_step, read_vote
 from skerry.link import local
 from skerry.link.wire import Ask
 from skerry.log import log
@@ -37,6 +37,8 @@ from skerry.tensors.ranks import Ranks
 class Replica:
     def __init__(self, plan: Plan, model: Model | None, ranks: Ranks, offload: bool | None = None) -> None:
         self.plan, self.round, self.taken = plan, 0, 0
+        self.unlike = 0
+        """This rank's share of the last round's votes."""
         self._model, self._ranks = model, ranks
         self._frozen = copies.hashes_of(model, ranks, trainable=False) if model else {}
         self.shared = SharedWeights(plan, model, ranks, offload)
@@ -67,12 +69,13 @@ class Replica:
         if isinstance(job, Ask):
             return local.Transfer(self.lender.answer(job))
         index, round, read = job.piece.tile, job.facts.round, None
+        step = self._steps.setdefault(round, Step(self.plan.tiles, self._devices))
         if index in self.merger.momentum:
             read = read_step(self.plan.tiles[index], job.piece.data)
             assert isinstance(read, Code)
             self.merger.commit(job.facts, index, read)
+            step.votes[index] = read_vote(job.piece.data)
         if any(piece in self._devices for piece in self.plan.tiles[index].pieces):
-            step = self._steps.setdefault(round, Step(self.plan.tiles, self._devices))
             if round > self.round + 2:
                 step.keep(index, job.piece.data)
             else:
@@ -82,6 +85,7 @@ class Replica:
     def advance(self, order: local.Step, sent: Mapping[Piece, Code]) -> None:
         step = self._steps.pop(order.round, None) or Step(self.plan.tiles, self._devices)
         self._unfreeze(order.unfrozen)
+        self.unlike = sum(step.votes.values())
         if order.restore:
             self._fetching, self._horizon = not order.included, 0
         else:

@@ -25,6 +25,7 @@ from skerry.link import local
 from skerry.log import log, printable
 from skerry.outer.rule import closing_bits
 from skerry.protocol.messages import Offer, Stage
+from skerry.protocol.state import Signs
 from skerry.tensors.model import Model
 from skerry.tensors.ranks import Ranks
 
@@ -207,7 +208,8 @@ class Rounds:
                 shared.check_copies()
             update = shared.encode((round - 1) % self._fragments, bits) if steps else Update()
             facts = (round, self.work.steps, steps, work, 0.0, tuple(sampler.positions()))
-            offer = Offer(*facts, rate=self._island.state.rate, sample=self._sample.result)
+            signs = Signs(unlike=self._replica.unlike)
+            offer = Offer(*facts, rate=self._island.state.rate, sample=self._sample.result, signs=signs)
             self._link.send(lambda: update.requests(offer))
         self.work.offered = Offered(round, self.work.steps, steps, work, update, bool(offer.sample))
         self._pace.offered()
@@ -318,9 +320,11 @@ class Rounds:
         if order.unfrozen:
             self._unfrozen, self._checked = self._unfrozen - set(order.unfrozen), False
         self.work.clock = order.clock
-        before, (self._every, self._method) = self._every, self._plan.among(order.islands)
+        before, (self._every, self._method) = self._every, self._plan.among(order.islands, order.signs)
         if self._ranks.rank == 0 and self._every != before:
-            log.info("With %d islands, each weight is merged every %d steps.", order.islands, self._every)
+            shown = " and even updates, such as Muon makes" * (order.signs.even > 0)
+            cause = f"{order.islands} islands" + (" on unlike data" if order.signs.unlike > 0 else shown)
+            log.info("With %s, each weight is merged every %d steps.", cause, self._every)
         if self.joining.begun:
             # Less than a round behind is jitter, which should cost no island its steps.
             self.work.catch_up(self._plan.run_spec.every)

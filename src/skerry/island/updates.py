@@ -13,6 +13,7 @@ from skerry import codec
 from skerry.codec import Code
 from skerry.island.devices import Fence
 from skerry.link import frames, local
+from skerry.outer.signs import SAMPLE_ROWS, evenness
 from skerry.protocol.messages import Offer
 from skerry.tensors.boxes import Box
 from skerry.tensors.layout import Piece, Tile
@@ -52,13 +53,14 @@ class Update:
     def requests(self, offer: Offer) -> Iterator[local.Request]:
         """Runs on a side thread: waits for the device, and brings only the codes to the host."""
         self.ready.wait()
-        norm = weights = growth = 0.0
+        norm, weights, growth, even = 0.0, 0.0, 0.0, 0
         for piece, tile, tensor in self._facts:
             fact = float(tensor)
             data: bytes | memoryview
             if tile.spec.kind == "trainable":
                 code = self.codes[piece].to("cpu")
                 norm, weights = math.hypot(norm, codec.norm(code)), math.hypot(weights, fact)
+                even += _vote(code, piece, tile)
                 data = codec.pack(code)
             elif fact != -1:  # Only buffers that have changed are sent.
                 norm, growth = norm if math.isfinite(fact) else math.nan, max(growth, fact)
@@ -70,7 +72,17 @@ class Update:
                 offer.round, frames.Piece(piece.tile, memoryview(msgspec.msgpack.encode(encoded)))
             )
         self._buffers.clear()
-        yield local.Offered(replace(offer, norm=norm, weights=weights, growth=growth))
+        signs = replace(offer.signs, even=even)
+        yield local.Offered(replace(offer, norm=norm, weights=weights, growth=growth, signs=signs))
+
+
+def _vote(code: Code, piece: Piece, tile: Tile) -> int:
+    """1 if the first rows of a matrix are even, and -1 if not. Its other pieces have no say."""
+    shape = piece.box.shape[-2:] if tile.spec.stacked else piece.box.shape
+    if any(piece.box.offset) or len(shape) < 2:
+        return 0
+    rows, columns = min(shape[0], SAMPLE_ROWS), math.prod(shape[1:])
+    return evenness(codec.decode(code.cut(0, rows * columns)[0])[: rows * columns].view(rows, columns))
 
 
 @dataclass(frozen=True)
@@ -103,10 +115,19 @@ class Cut:
             target.add_(values)
 
 
+def write_step(step: Code, unlike: int) -> bytes:
+    """The last byte is the owner's vote. An owner may be a coordinator, which makes no offer to put it in."""
+    return codec.pack(step) + bytes([unlike + 1])
+
+
+def read_vote(data: memoryview) -> int:
+    return data[-1] - 1
+
+
 def read_step(tile: Tile, data: memoryview) -> Code | Tensor:
     """A tile's outer step, or a buffer's new values."""
     if tile.spec.kind == "trainable":
-        return codec.unpack(data, tile.box.numel)
+        return codec.unpack(data[:-1], tile.box.numel)
     return from_bytes(data, dtype_of(tile.spec.dtype), tile.box.shape)
 
 
@@ -118,6 +139,8 @@ class Step:
         self._tiles, self._devices = tiles, devices
         self._ready: dict[Piece, Cut | Tensor] = {}
         self._packed: dict[int, memoryview] = {}
+        self.votes: dict[int, int] = {}
+        """For the tiles whose momentum this rank keeps: whether their owners found the data unlike."""
 
     def keep(self, index: int, data: memoryview) -> None:
         """For a rank that is rounds behind: a packed step takes half the room, and none on a GPU."""

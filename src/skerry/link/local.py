@@ -11,7 +11,7 @@ from skerry.link.run import Run
 from skerry.link.specs import RunSpec
 from skerry.link.wire import Answer, Ask
 from skerry.protocol.messages import Digest, Offer, Saved, Stage
-from skerry.protocol.state import Id, Key
+from skerry.protocol.state import NO_SIGNS, Id, Key, Signs
 from skerry.protocol.status import Status
 from skerry.protocol.timeouts import Timeouts
 
@@ -110,6 +110,7 @@ class Facts(Struct, frozen=True, array_like=True):
     contributors: int
     islands: int
     last: bool
+    signs: Signs = NO_SIGNS
 
 
 class Merge(_Local, frozen=True):
@@ -141,6 +142,7 @@ class Step(_Local, frozen=True):
     """This island was no member."""
     restore: bool
     unfrozen: tuple[int, ...] = ()
+    signs: Signs = NO_SIGNS
 
 
 class Changed(_Local, frozen=True):
@@ -169,6 +171,7 @@ class Adopt(_Local, frozen=True):
     torn: bool
     member: bool
     unfrozen: tuple[int, ...] = ()
+    signs: Signs = NO_SIGNS
 
 
 class Build(_Local, frozen=True):

@@ -68,6 +68,7 @@ class Orders:
                 away=me not in before.members,
                 restore=round.restore,
                 unfrozen=round.unfrozen,
+                signs=after.signs,
             )
         self.give(order, after, sum(part.size for part in job.parts), deliver)
         if after.save_at == after.index and me in after.members:
@@ -79,7 +80,8 @@ class Orders:
             self.give(local.Adopt("", 0, 0, 1, torn=True, member=False))
             return
         facts = (state.run, state.round, state.clock, len(state.trainers))
-        self.give(local.Adopt(*facts, job.torn, member := self._me in state.members, state.unfrozen), state)
+        member = self._me in state.members
+        self.give(local.Adopt(*facts, job.torn, member, state.unfrozen, state.signs), state)
         if member and self.state and state.save_at > self.state.index:
             self.give(local.Obey("save", state.save_at))
         self._conclude(state)

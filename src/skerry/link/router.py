@@ -21,7 +21,7 @@ from skerry.link.ranks import Rank
 from skerry.protocol import actions
 from skerry.protocol.messages import Offer
 from skerry.protocol.node import Node
-from skerry.protocol.state import Entry, Key, State
+from skerry.protocol.state import Entry, Key, Signs, State
 
 
 def owners_of(sizes: list[int], owners: int) -> list[int]:
@@ -184,12 +184,12 @@ def _total(offers: list[Offer]) -> Offer:
         norm=math.hypot(*(offer.norm for offer in offers)),
         weights=math.hypot(*(offer.weights for offer in offers)),
         growth=max(offer.growth for offer in offers),
+        signs=Signs.summed([offer.signs for offer in offers]),
     )
 
 
 def _facts(before: State, entry: Entry) -> local.Facts:
     assert entry.round is not None
     round = entry.round
-    return local.Facts(
-        entry.key, before.round + 1, round.clock, len(round.work), len(before.trainers), round.last
-    )
+    islands = (len(round.work), len(before.trainers))
+    return local.Facts(entry.key, before.round + 1, round.clock, *islands, round.last, before.signs)

@@ -4,7 +4,6 @@ import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 UNCOMPRESSED = 32
 """The number of bits that stands for no compression."""
@@ -22,8 +21,6 @@ class Spec(Struct, frozen=True, array_like=True):
     """As it is shared: float32 for all that is trained."""
     stacked: bool = False
     """Its last two dimensions are matrices of their own, as experts are."""
-    edge: bool = False
-    """An embedding table or output layer with few rows. Only an owner reads this, so islands may differ."""
 
     @property
     def numel(self) -> int:
@@ -50,7 +47,7 @@ class RunSpec(Struct, frozen=True):
     fragments: Annotated[int, Meta(ge=1, le=MAX_TENSORS)]
     signature: dict[str, str] = {}
     adapts: bool = False
-    """`every` and `method` were left at their defaults, so they follow the number of islands."""
+    """`every` and `method` were left at their defaults, so `every` is only a yardstick here."""
     pretrained: Pretrained = Pretrained()
 
     @property
@@ -62,7 +59,7 @@ class RunSpec(Struct, frozen=True):
         for key in sorted({*self.signature, *run.signature}):
             if (mine := self.signature.get(key, "none")) != (theirs := run.signature.get(key, "none")):
                 return f"This island has a different {key}: {mine} here, and {theirs} in the run."
-        here, there = ({s.name: replace(s, edge=False) for s in run_spec.tensors} for run_spec in (self, run))
+        here, there = ({spec.name: spec for spec in one.tensors} for one in (self, run))
         # A weight says more than its bias does.
         for name in sorted(here | there, key=lambda name: (name.endswith("bias"), name)):
             if (own := here.get(name)) != (other := there.get(name)):

@@ -12,9 +12,8 @@ def flatten_(update: Tensor, scale: float = 1.0, keep: float = 0.0, *, limit: fl
     """Replaces a contiguous tensor with `scale * flattened + keep * update`.
 
     It is flattened as a matrix of its first dimension by the rest, in bands so that the cost is linear.
-    That keeps the norm, rows and columns of
-    zeros, and all of a vector. No direction grows more than `limit` times, so that a low-rank update is not
-    traded for noise.
+    That keeps the norm, rows and columns of zeros, and all of a vector. No direction grows more than `limit`
+    times, so that a low-rank update is not traded for noise.
     """
     if update.dim() < 2 or not update.numel() or not scale:
         update.mul_(scale + keep)

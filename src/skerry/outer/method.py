@@ -1,19 +1,26 @@
 """The settings that decide how updates are compressed and merged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from skerry.errors import SetupError
 from skerry.link.specs import UNCOMPRESSED
+from skerry.protocol.state import NO_SIGNS, Signs
 
 DEFAULT_EVERY = 112
-CROWD = 6
-"""From this many islands on, the defaults change."""
+"""For a run that chose its method, and not this."""
+_ISLAND_STEPS, _FEWEST_STEPS = 320, 20
+"""By default each weight is merged once the islands have taken this many steps between them."""
+_BITS, _GAIN = 2.1, 2.7
+"""The gain is the outer rate over one minus the momentum: how far a steady update moves the weights."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """How islands compress and merge their updates. All islands of a run must use equal ones."""
+    """How islands compress and merge their updates. All islands of a run must use equal ones.
+
+    One that equals `Method()` leaves the choice to Skerry.
+    """
 
     bits: float = 3.0
     """About how many bits a value of an update takes on the wire: from 1.5 to 8, or 32 for no compression."""
@@ -54,17 +61,27 @@ class Method:
 
 
 def are_defaults(every: int | None, method: Method | None) -> bool:
-    """Whether a run chose neither, and so takes `defaults_for` its number of islands."""
+    """Whether a run chose neither."""
     return every is None and method in (None, Method())
 
 
-def defaults_for(islands: int) -> tuple[int, Method]:
-    """`every` and the method, for a run that chose neither.
+def settle(every: int | None, method: Method, islands: int, signs: Signs = NO_SIGNS) -> tuple[int, Method]:
+    """`every` and the method, with what the run did not choose fitted to its islands and their updates.
 
-    Many islands tend to have small batches, and so drift apart sooner. They merge more often, and in fewer
-    bits so as to send about as much.
+    More islands drift further apart, so they merge more often, in smaller steps with more momentum.
+    Updates that are even already, as Muon's are, gain little from flattening: they need shorter rounds
+    to make up for it, and would overshoot at the full rate. On unlike data an island forgets what the others
+    have taught it, in proportion to the length of a round.
     """
-    return (68, Method(bits=2, lr=1.5)) if islands >= CROWD else (DEFAULT_EVERY, Method())
+    if method != Method():
+        return every or DEFAULT_EVERY, method
+    even = signs.even > 0
+    if every is None:
+        drift = 4 * islands if signs.unlike > 0 else islands
+        every = max(_FEWEST_STEPS, _ISLAND_STEPS // max(drift, 4 if even else 2))
+        method = Method(bits=_BITS)
+    share = min(1.0, (every / 700) ** (1 / 3))
+    return every, replace(method, lr=share * _GAIN / (2 if even else 1), momentum=1 - share)
 
 
 def _is_number(value: object) -> bool:

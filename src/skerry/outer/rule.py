@@ -15,7 +15,7 @@ from skerry import codec
 from skerry.codec import Code
 from skerry.link.specs import UNCOMPRESSED
 from skerry.outer.flatten import flatten_
-from skerry.outer.method import CROWD, Method
+from skerry.outer.method import Method
 
 _FEEDBACK = 0.5
 """The share of a step's rounding error that the next one undoes. Training repairs the rest by itself."""
@@ -24,9 +24,9 @@ _DOUBT, _OVERSHOOT = -0.2, -0.45
 _TUNING, _REMAKING = 0.2, 0.4
 """How far all turns so far would move the weights at this pace, as a share of their size. Between the two,
 the plain mean grows into the full step."""
-_LIMITS = 3.0, 6.0
-"""The most that flattening may lengthen a direction, with two islands and with many."""
-_LONG_ROUND = 30
+_LIMIT = 3.0
+"""The most that flattening may lengthen a direction, with two islands."""
+_LONG_ROUND = 20
 """Shorter rounds get only a part of it: they overshoot before the inner optimizer's momentum can show it."""
 
 
@@ -63,12 +63,11 @@ def propose(
     turn: Turn,
     typical_norm: float | None = None,
     weights_norm: float = 0.0,
-    edge: bool = False,
 ) -> tuple[Code, Code | None]:
     """The owner's part: the encoded step for one tile, and the residual to keep if it commits.
 
     `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is, and
-    `weights_norm` is the norm of the shared weights. `edge` marks a small embedding or output layer.
+    `weights_norm` is the norm of the shared weights.
     `mean` may be overwritten. The other tensors are not, since the round may yet abort.
     """
     step, trust = mean.contiguous(), 0.0
@@ -77,11 +76,10 @@ def propose(
     momentum = momentum.view(step.shape)
     if not method.flatten:
         step.mul_(method.lr * (1 + method.momentum)).add_(momentum, alpha=method.lr * method.momentum**2)
-    elif not edge:
+    else:
         trust = _flattened_step_(step, momentum, method, turn, typical_norm, weights_norm)
     bits = _step_bits(method, turn, trust)
-    # One bit's errors are so large that feeding them back, on top of training's repair, makes them grow.
-    if bits in (1, UNCOMPRESSED):
+    if bits == UNCOMPRESSED:
         return codec.encode(step, None, bits), None
     if residual is not None:
         codec.add_into(step, residual, _FEEDBACK)
@@ -120,15 +118,21 @@ def _flattened_step_(
     # The full step acts like a higher learning rate, and so makes a pretrained model forget.
     if weights:
         trust *= _ramp(turn.clock / turn.every * typical / weights, _TUNING, _REMAKING)
-    # Averaging cancels noise, so more islands can afford a longer step: as long as one island's update.
-    # Islands that agree gain nothing, and independent noise gains the root of their number.
-    gain = _clamp(typical / length, 1, math.sqrt(turn.islands))
-    # The noise that flattening could amplify also falls with that root.
-    limit = _clamp(_LIMITS[0] * math.sqrt(turn.islands / 2), *_LIMITS)
-    flatten_(mean, trust * gain * method.lr * (1 + method.momentum), keep=1 - trust, limit=limit)
+    # The noise that flattening could amplify falls with the root of the islands.
+    limit = max(1.0, _LIMIT * math.sqrt(max(1, turn.islands / 2)))
+    rate = trust * _gain(typical, length, turn.islands) * method.lr
+    flatten_(mean, rate * (1 + method.momentum), keep=1 - trust, limit=limit)
     # Once the updates have died down, old momentum must not carry the weights on.
     mean.add_(momentum, alpha=trust * method.lr * min(method.momentum**2, length / drift))
     return trust
+
+
+def _gain(typical: float, length: float, islands: int) -> float:
+    """Averaging cancels noise, so more islands can afford a longer step: as long as one island's update.
+
+    Islands that agree gain nothing, and independent noise gains the root of their number.
+    """
+    return _clamp(typical / length, 1, math.sqrt(islands))
 
 
 def _compare(first: Tensor, second: Tensor) -> tuple[float, float, float]:
@@ -157,8 +161,5 @@ def _step_bits(method: Method, turn: Turn, trust: float) -> float:
         return 8
     if turn.last:
         return closing_bits(method)
-    if turn.islands >= CROWD and method.bits <= 2:
-        # One bit suits only a model that is still far from its goal, as trusted steps show it to be.
-        return 1 if trust > 0.5 else method.bits
-    # Flattening amplifies the errors in updates but not those in steps, so steps can be coarser.
-    return max(method.bits - 1, 1.5) if method.flatten else method.bits
+    # Flattening amplifies the errors in updates but not those in steps, so its steps can be coarser.
+    return max(method.bits - trust, 1.5)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from skerry.protocol.state import Command, Count, Entry, Id, Island, Key, Text
+from skerry.protocol.state import NO_SIGNS, Command, Count, Entry, Id, Island, Key, Signs, Text
 
 Ballot = tuple[Count, Id, Count]
 """Level, proposer, attempt. Level 0 is the coordinator's, and needs no promises."""
@@ -61,6 +61,7 @@ class Offer(Struct, frozen=True, array_like=True):
     """Its learning rate, if it has shown its optimizer."""
     sample: tuple[float, ...] = ()
     """In its first offers: a unit vector that depends on its first batches."""
+    signs: Signs = NO_SIGNS
 
 
 class Witness(Struct, frozen=True, array_like=True):

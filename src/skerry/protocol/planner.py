@@ -3,7 +3,7 @@
 from skerry.protocol.hashes import Hashes
 from skerry.protocol.messages import Call, Offer, Report, Unusable
 from skerry.protocol.screening import WILD, screen
-from skerry.protocol.state import MAX_ISLANDS, Change, Command, Entry, Id, Island, Round, State, Work
+from skerry.protocol.state import MAX_ISLANDS, Change, Command, Entry, Id, Island, Round, Signs, State, Work
 from skerry.protocol.status import Kind
 from skerry.protocol.symptoms import Symptoms
 from skerry.protocol.timeouts import BEAT
@@ -242,7 +242,8 @@ class Planner:
             if state.round + 1 - state.last_round(id) == limit:
                 notes.append((id, "left-out", why))
         clock = max([state.clock] + [offer.clock for offer in offers.values() if not offer.restore])
-        return Round(clock, work, verdict.norm, tuple(notes), last=not active)
+        signs = Signs.summed([updates[own.island].signs for own in work], 1 / max(1, len(work)))
+        return Round(clock, work, verdict.norm, tuple(notes), last=not active, signs=signs)
 
     def _absence(self, id: Id) -> str:
         if self._paused(id):

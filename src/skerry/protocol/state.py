@@ -8,7 +8,7 @@ The rules:
 4. A relay holds no tiles, so it commits a round only once every island does, and only a relay succeeds it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -22,6 +22,7 @@ MAX_DEPARTED = 1024
 MAX_COMMANDS = 64
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+Votes = Annotated[float, Meta(ge=-(2**40), le=2**40)]
 Text = Annotated[str, Meta(max_length=2000)]
 Id = Count
 """One incarnation: each start of an island draws a new one."""
@@ -63,6 +64,25 @@ class Work(Struct, frozen=True, array_like=True):
     positions: tuple[Count, ...] = ()
 
 
+class Signs(Struct, frozen=True, array_like=True):
+    """What updates show of a run, as the votes for it less the votes against."""
+
+    even: Votes = 0
+    """Their singular values are, as Muon's."""
+    unlike: Votes = 0
+    """The islands' data is."""
+
+    @classmethod
+    def summed(cls, some: Sequence["Signs"], weight: float = 1) -> "Signs":
+        return cls(weight * sum(one.even for one in some), weight * sum(one.unlike for one in some))
+
+    def after(self, round: "Signs") -> "Signs":
+        return self.summed([self, self, self, round], 1 / 4)
+
+
+NO_SIGNS = Signs()
+
+
 class Round(Struct, frozen=True, array_like=True):
     """Merges one fragment. Round n merges fragment (n - 1) mod F."""
 
@@ -77,6 +97,8 @@ class Round(Struct, frozen=True, array_like=True):
     """Its one island loads a saved state, and all others fetch the shared weights anew."""
     unfrozen: tuple[Count, ...] = ()
     """With `restore`: no state is loaded, but these frozen tensors are merged from now on."""
+    signs: Signs = NO_SIGNS
+    """The mean of its offers'."""
 
 
 class Command(Struct, frozen=True, array_like=True):
@@ -146,6 +168,8 @@ class State(Struct, frozen=True):
     stop_at: Count = 0
     """The entries that last asked for those."""
     evicted: tuple[Text, ...] = ()
+    signs: Signs = NO_SIGNS
+    """A fading mean of the rounds'."""
 
     @property
     def relayed(self) -> bool:
@@ -231,6 +255,7 @@ def _after_round(state: State, round: Round, events: list[Event]) -> State:
     return replace(
         state,
         norms=tuple(round.norm if i == fragment else norm for i, norm in enumerate(state.norms)),
+        signs=state.signs.after(round.signs),
     )
 
 

@@ -3,15 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from skerry.errors import SetupError
 from skerry.link.specs import MAX_TENSORS, Spec
 from skerry.tensors.boxes import BAND, Box, Grid
 from skerry.tensors.ranks import Claims, Loads
-
-_EDGE_ROWS = 1024
-"""A larger vocabulary has many rare words, which learn slowly and so gain from the flattened rule."""
 
 
 def unite(by_rank: list[list[Spec]]) -> tuple[Spec, ...]:
@@ -30,13 +25,7 @@ def unite(by_rank: list[list[Spec]]) -> tuple[Spec, ...]:
         raise SetupError(
             f"The model has {len(specs)} tensors, and the limit is {MAX_TENSORS}. Stack its experts."
         )
-    # The last matrix is the output layer, unless it has a hidden layer's shape.
-    others = [s for s in specs.values() if len(s.shape) > 1 and s.kind != "buffer" and not s.edge]
-    output = others[-1] if others and all(s.shape != others[-1].shape for s in others[:-1]) else None
-    return tuple(
-        replace(spec, edge=(spec.edge or spec is output) and spec.shape[0] <= _EDGE_ROWS)
-        for _, spec in sorted(specs.items())
-    )
+    return tuple(spec for _, spec in sorted(specs.items()))
 
 
 @dataclass(frozen=True, slots=True)

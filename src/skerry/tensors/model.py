@@ -70,7 +70,7 @@ class Model:
     def tensors(self) -> dict[str, tuple[Tensor, Spec]]:
         """Parameters, then the buffers that a state dict would hold. Tied ones count once.
 
-        Embedding tables are marked as edges. Quantised frozen weights are left out.
+        Quantised frozen weights are left out.
         """
         found: dict[str, tuple[Tensor, Spec]] = {}
         for stage in self.stages():
@@ -144,7 +144,4 @@ def _spec(name: str, tensor: Tensor, owner: nn.Module) -> Spec:
     widened = kind == "trainable" or (kind == "buffer" and tensor.is_floating_point() and tensor.itemsize < 4)
     stacked = kind != "buffer" and tensor.dim() > 2 and not isinstance(owner, _CONVOLUTIONS)
     stacked = stacked and tensor.shape[-2] * tensor.shape[-1] >= _SMALLEST_MATRIX
-    table = isinstance(owner, nn.Embedding | nn.EmbeddingBag)
-    return Spec(
-        name, tuple(tensor.shape), kind, "float32" if widened else dtype_name(tensor.dtype), stacked, table
-    )
+    return Spec(name, tuple(tensor.shape), kind, "float32" if widened else dtype_name(tensor.dtype), stacked)

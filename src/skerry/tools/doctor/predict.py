@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
-from skerry.outer.method import DEFAULT_EVERY, Method, are_defaults, defaults_for
+from skerry.outer.method import Method, settle
 
 TOLERATED_SLOWDOWN = 1.2
 """Up to here DDP is worth its wait: it is simpler, and averages every gradient exactly."""
@@ -29,10 +29,8 @@ class Workload:
     method: Method = Method()  # noqa: RUF009 (frozen)
 
     def among(self, islands: int) -> tuple[int, Method]:
-        """`every` and the method, as DiLoCo settles them for that many islands."""
-        if are_defaults(self.every, self.method):
-            return defaults_for(islands)
-        return self.every or DEFAULT_EVERY, self.method
+        """`every` and the method, as DiLoCo settles them for that many islands under AdamW."""
+        return settle(self.every, self.method, islands)
 
 
 @dataclass(frozen=True)
