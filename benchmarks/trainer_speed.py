@@ -56,7 +56,7 @@ def plain_loop(corpus, steps, folder):
 
 
 def trainer(corpus, steps, folder):
-    command = ["train", "--data", corpus, "--out", folder, "--steps", steps]
+    command = ["train", "--data", corpus, "--out", folder, "--steps", steps, "--optimizer", "adamw"]
     command += [
         "--set",
         "eval_every=0",

@@ -20,6 +20,16 @@ def test_flags_beat_the_file_which_beats_the_recipe():
     assert (config.optimizer.lr, config.optimizer.betas) == (6e-4, (0.5, 0.6))
 
 
+def test_muon_is_the_presets_default_but_changes_no_older_file_or_run():
+    assert {load(None, {"model.name": name}).optimizer.name for name in SHAPES} == {"muon"}
+    assert load_text("version = 3").optimizer.name == "muon"
+    assert load(None, {"model.name": "owner/model"}).optimizer.name == "adamw"
+    assert {load_text(text).optimizer.name for text in ("steps = 5", "version = 1", "version = 2")} == {
+        "adamw"
+    }
+    assert load(None, {"out": str(Path(__file__).with_name("format-1"))}).optimizer.name == "adamw"
+
+
 @pytest.mark.parametrize("name", [*SHAPES, "owner/model"])
 def test_the_saved_config_loads_back_the_same(name):
     config = load(None, {"model.name": name, "data.path": 'a "quoted" \\ naïve 😀 name'})
@@ -59,7 +69,7 @@ def test_an_unknown_key_names_the_nearest(text, right):
         ('model = "gpt2-124m"', "Did you mean 'gpt-124m'"),
         ('model.name = "a/b"\nmodel.layers = 2', "presets only"),
         ("method.bits = 99", "bits is 99"),
-        ("version = 3\nnovelty = 1", "version 3.*Upgrade"),
+        ("version = 4\nnovelty = 1", "version 4.*Upgrade"),
         ("steps = 1\nsteps 2", "not a valid TOML.*line 2"),
         ("#" * 2**20 + "\n", "over 1 MiB"),
     ],

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher, get_close_matches
@@ -16,7 +17,8 @@ import skerry
 from skerry.text import reader
 from skerry.trainer.presets import DEMO_STEPS, FINE_TUNING, LORA_LR, RECIPES, SHAPES, Shape
 
-VERSION = 2
+VERSION = 3
+CONFIG = "config.toml"
 MAX_FILE_BYTES = 2**20
 
 Count = Annotated[int, Meta(ge=1, le=2**40)]
@@ -132,12 +134,15 @@ def settings(config: Config) -> dict[str, Any]:
 def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Config:
     """`flags` maps keys to values or None. `assignments` are texts such as "optimizer.lr=1e-3"."""
     given = _known(_read(file), f"in {file}") if file else {}
+    adamw_was_default = bool(file) and str(given.get("version")) != str(VERSION)
     given |= _known(dict(map(_assignment, assignments)), "after --set")
     given |= {key: value for key, value in flags.items() if value is not None}
     name = str(given.get("model.name", "gpt-tiny"))
     recipe = dict(flatten(RECIPES.get(name, FINE_TUNING)))
     if name in RECIPES and "data.path" not in given:
         recipe["steps"] = DEMO_STEPS
+    if name in RECIPES and not adamw_was_default and "optimizer.name" not in given:
+        recipe["optimizer.name"] = _optimizer_in(Path(str(given.get("out", Config().out))).expanduser())
     if "lora.rank" in given and str(given["lora.rank"]) != "0":
         recipe["optimizer.lr"] = LORA_LR
     nested: dict[str, Any] = {}
@@ -165,6 +170,12 @@ def to_toml(config: Config) -> str:
         if value is not None:
             lines.append(f"{leaf} = {json.dumps(value, ensure_ascii=False)}")
     return "\n".join(lines) + "\n"
+
+
+def _optimizer_in(out: Path) -> object:
+    """Muon, unless the same command began a run there with another."""
+    earlier = dict(flatten(_read(out / CONFIG))) if os.path.isfile(out / CONFIG) else {}
+    return earlier.get("optimizer.name", "muon")
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Flags:
     micro_batch: int | None = None
     """The most sequences that a rank takes at once. Gradients accumulate over the rest."""
     optimizer: Literal["adamw", "muon"] | None = None
-    """The inner optimizer."""
+    """The inner optimizer: by default muon for a built-in model, and adamw for a pretrained one."""
     lr: float | None = None
     """The highest learning rate."""
     every: int | None = None
