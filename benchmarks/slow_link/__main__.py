@@ -8,10 +8,14 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import msgspec
+import torch
 
-from benchmarks.slow_link import report
+from benchmarks.outer_rule.run import simulate
+from benchmarks.slow_link import picture, report
 from benchmarks.slow_link.cases import GROUPS
-from benchmarks.slow_link.hosts import Result, run_case
+from benchmarks.slow_link.hosts import run_case
+from benchmarks.training import Result
+from benchmarks.works import missing_for
 from skerry.bootstrap.resources import gpu_names
 from testbed.network import missing_for_network
 
@@ -36,32 +40,35 @@ def obstacle(case, torchft):
         return f"torchft is not in {torchft}; docs/performance.md says how to install it"
     if case.device == "cuda" and not gpu_names(os.environ):
         return "it needs a GPU"
-    if case.work in ("images", "finetune"):
-        from benchmarks.slow_link.works import missing_for
+    if case.link != "simulated" and (missing := missing_for_network()):
+        return f"it needs {missing}"
+    return missing_for(case.work)
 
-        return missing_for(case.work)
-    return None
+
+def run(case, corpus, torchft):
+    if case.link == "simulated":
+        return simulate(case, case.prepare(corpus))
+    return run_case(case, corpus, torchft.resolve())
 
 
 def main():
     arguments = parse_arguments()
+    torch.set_num_threads(1)
     arguments.results.mkdir(parents=True, exist_ok=True)
     for case in (case for group in arguments.groups for case in GROUPS[group]):
         file = arguments.results / f"{case.name}.json"
         if file.exists() or not arguments.only.search(case.name):
             continue
-        if missing := missing_for_network():
-            sys.exit(f"The benchmark needs {missing}.")
         if reason := obstacle(case, arguments.torchft):
             print(f"Skipping {case.name}: {reason}.", flush=True)
             continue
         print(f"Running {case.name}", flush=True)
-        file.write_bytes(msgspec.json.encode(run_case(case, arguments.corpus, arguments.torchft.resolve())))
+        file.write_bytes(msgspec.json.encode(run(case, arguments.corpus, arguments.torchft)))
 
     files = sorted(arguments.results.glob("*.json"))
     results = [msgspec.json.decode(file.read_bytes(), type=Result) for file in files]
     print(report.table(results))
-    report.draw(results, arguments.picture or arguments.results / "slow-link.png")
+    picture.draw(results, arguments.picture or arguments.results / "slow-link.png")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.slow_link.cases import LINKS, Case
+from benchmarks.slow_link.cases import LINKS
+from benchmarks.training import Record, Result
 from testbed.network import Network
 from testbed.process import wait_until
 
@@ -25,27 +26,6 @@ class Place:
     address: str
     """Where the first host listens."""
     port: int
-
-
-@dataclass(frozen=True)
-class Record:
-    losses: list[float]
-    times: list[float]
-    """When each step ended, in seconds from the start of the first."""
-    waited: float
-    """Seconds inside `DiLoCo.step()`."""
-    seconds: float
-    """Until `finish()` returned."""
-    validation_loss: float | None
-
-
-@dataclass(frozen=True)
-class Result:
-    case: Case
-    records: list[Record]
-    sent: list[int]
-    """Bytes that each host sent from start to exit, with all headers."""
-    version: int = 1
 
 
 def run_case(case, corpus, torchft_path=None):

@@ -5,40 +5,20 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import skerry
-from skerry.trainer.muon import Muon as FastMuon
 
 PATIENCE = timedelta(minutes=10)
-
-
-def adamw(parameters, lr):
-    parameters = list(parameters)
-    groups = [
-        {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": 0.1},
-        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.99), fused=True)
-
-
-def muon(model, lr):
-    hidden = {p for name, p in model.named_parameters() if ".blocks." in name and p.ndim == 2}
-    return [
-        FastMuon([p for p in model.parameters() if p in hidden], lr, weight_decay=0.1),
-        adamw((p for p in model.parameters() if p not in hidden), lr),
-    ]
-
-
-OPTIMIZERS = {"adamw": lambda model, lr: [adamw(model.parameters(), lr)], "muon": muon}
 
 
 class Lone:
     """No exchange at all: the pace to match."""
 
-    def __init__(self, model, case, place):
-        self.model, self.optimizers, self.steps = model, [adamw(model.parameters(), case.lr)], 0
+    def __init__(self, model, optimizers, case, place):
+        self.model, self.steps = model, 0
 
     def step(self):
         self.steps += 1
@@ -50,8 +30,8 @@ class Lone:
 class Ddp(Lone):
     bucket_mb = None
 
-    def __init__(self, model, case, place):
-        super().__init__(model, case, place)
+    def __init__(self, model, optimizers, case, place):
+        super().__init__(model, optimizers, case, place)
         address = f"tcp://{place.address}:{place.port}"
         dist.init_process_group("gloo", address, PATIENCE, world_size=place.size, rank=place.index)
         if place.size > 1:
@@ -61,23 +41,24 @@ class Ddp(Lone):
         dist.barrier()
 
 
+class Bf16(Ddp):
+    def __init__(self, model, optimizers, case, place):
+        super().__init__(model, optimizers, case, place)
+        # DDP refuses this hook by its name where there is no NCCL, though Gloo sums bf16 well.
+        self.model.register_comm_hook(None, lambda _, bucket: default_hooks.bf16_compress_hook(None, bucket))
+
+
 class PowerSgd(Ddp):
     bucket_mb = 1000  # On Gloo the hook needs a single bucket.
 
-    def __init__(self, model, case, place):
-        super().__init__(model, case, place)
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+    def __init__(self, model, optimizers, case, place):
+        super().__init__(model, optimizers, case, place)
+        state = powerSGD_hook.PowerSGDState(None, case.chosen()["rank"], start_powerSGD_iter=2)
         self.model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
 
-class Muon(Ddp):
-    def __init__(self, model, case, place):
-        super().__init__(model, case, place)
-        self.optimizers = muon(model, case.lr)
-
-
 class Skerry:
-    def __init__(self, model, case, place):
+    def __init__(self, model, optimizers, case, place):
         os.environ.update(
             GLOBAL_ADDR=place.address,
             GLOBAL_PORT=str(place.port),
@@ -85,8 +66,8 @@ class Skerry:
             GLOBAL_RANK=str(place.index),
         )
         skerry.init()
-        self.model, self.optimizers = model, [adamw(model.parameters(), case.lr)]
-        self._diloco = skerry.DiLoCo(model, every=case.every)
+        every, method = case.for_skerry()
+        self.model, self._diloco = model, skerry.DiLoCo(model, every=every, method=method)
         self.step, self.finish = self._diloco.step, self._diloco.finish
 
     @property
@@ -95,14 +76,14 @@ class Skerry:
 
 
 class Torchft(Lone):
-    """torchft's DiLoCo with rounds of 100 steps. It runs from hooks on the optimizer."""
+    """torchft's streaming DiLoCo, with a fragment for each block and one for the rest. Hooks run it."""
 
-    def __init__(self, model, case, place):
+    def __init__(self, model, optimizers, case, place):
         from torchft import Manager, ProcessGroupGloo
         from torchft.coordination import LighthouseServer
         from torchft.local_sgd import DiLoCo
 
-        super().__init__(model, case, place)
+        super().__init__(model, optimizers, case, place)
         if place.index == 0:
             self._lighthouse = LighthouseServer(f"0.0.0.0:{place.port}", min_replicas=place.size)
         self._store = dist.TCPStore(place.own_address, 0, is_master=True, wait_for_workers=False)
@@ -123,14 +104,21 @@ class Torchft(Lone):
             lighthouse_addr=f"http://{place.address}:{place.port}",
             replica_id=str(place.index),
         )
-        # The usual 0.7 and 0.9 are meant for runs of many more rounds.
-        outer = torch.optim.SGD(model.parameters(), lr=0.9, momentum=0.6, nesterov=True)
-        DiLoCo(
-            self._manager, [model], self.optimizers[0], outer, sync_every=100, pin_memory=False
-        ).__enter__()
+        blocks, chosen = model.network.blocks, case.chosen()
+        parts = [nn.ModuleList(part for part in model.network.children() if part is not blocks), *blocks]
+        outer = [
+            torch.optim.SGD(p.parameters(), chosen["lr"], chosen["momentum"], nesterov=True) for p in parts
+        ]
+        settings = {"pin_memory": False, "fragment_sync_delay": chosen["delay"]}
+        DiLoCo(self._manager, parts, optimizers[-1], outer, chosen["every"], **settings).__enter__()
+        self._group = (f"tcp://{place.address}:{place.port + 1}", PATIENCE, place.size, place.index)
 
     def finish(self):
+        """It has no last merge of its own, so it gets the plain mean that Skerry ends with."""
         self._manager.shutdown(wait=False)
+        dist.init_process_group("gloo", *self._group)
+        for weight in self.model.parameters():
+            dist.all_reduce(weight.data.div_(dist.get_world_size()))
 
 
-METHODS = {"lone": Lone, "ddp": Ddp, "powersgd": PowerSgd, "muon": Muon, "skerry": Skerry, "torchft": Torchft}
+METHODS = {"lone": Lone, "ddp": Ddp, "bf16": Bf16, "powersgd": PowerSgd, "skerry": Skerry, "torchft": Torchft}

@@ -1,4 +1,4 @@
-"""The default method on a small transformer, in a seeded simulation that runs the real codec and merging."""
+"""The default method on small transformers, in seeded simulations that run the real codec and merging."""
 
 import sysconfig
 from dataclasses import replace
@@ -6,24 +6,35 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.outer_rule.__main__ import simulate
-from benchmarks.slow_link.cases import Case
-from benchmarks.slow_link.works import characters
+from benchmarks.outer_rule.run import simulate
+from benchmarks.slow_link.report import fewer_bytes, loss
+from benchmarks.training import Case
+from benchmarks.works import characters, python_source
 from skerry.trainer.presets import Shape
 
-CASE = Case("code", "skerry", lr=0.006, steps=900, batch=8)
 
-
-def work():
+def run(case, shape, text):
     torch.manual_seed(0)
-    text = Path(sysconfig.get_path("stdlib"), "pydoc_data/topics.py").read_bytes()[:300_000]
-    shape = Shape("gpt", layers=2, heads=2, kv_heads=2, width=64, hidden=128, context=16)
-    return replace(characters(shape, b" ".join(text.split())), compiled=False)
+    return [simulate(case, replace(characters(shape, text, held_out=32_768), compiled=False))]
 
 
 def test_two_islands_come_close_to_ddp_and_send_little():
-    """Plain averaging ends about 4% above DDP here."""
-    ddp, *_ = simulate(replace(CASE, islands=1, batch=2 * CASE.batch), work)
-    loss, up, down = simulate(CASE, work)
-    assert loss < 1.015 * ddp
-    assert up + down < 0.08
+    """Plain averaging ends about 4% above DDP here. A run this short spends a fifth of its bytes in finish()."""
+    text = Path(sysconfig.get_path("stdlib"), "pydoc_data/topics.py").read_bytes()[:300_000]
+    work = (
+        Shape("gpt", layers=2, heads=2, kv_heads=2, width=64, hidden=128, context=16),
+        b" ".join(text.split()),
+    )
+    case = Case("prose", "skerry", lr=0.006, steps=900, batch=8)
+    islands = run(case, *work)
+    assert loss(islands) < 1.015 * loss(run(replace(case, method="ddp", islands=1, batch=16), *work))
+    assert fewer_bytes(islands) > 1300
+
+
+def test_muon_gets_twice_the_rounds_and_most_of_what_a_second_island_can_add():
+    work = Shape("llama", layers=2, heads=3, kv_heads=3, width=72, hidden=128, context=16), python_source()
+    case = Case("code", "skerry", lr=0.006, steps=960, batch=8, optimizer="muon")
+    islands, ddp, lone = (run(replace(case, method=name), *work) for name in ("skerry", "ddp", "lone"))
+    print(loss(islands), loss(ddp), loss(lone))
+    assert loss(islands) < (loss(ddp) + loss(lone)) / 2
+    assert 1000 < fewer_bytes(islands) < 1300
