@@ -1,6 +1,6 @@
 """Every run that the benchmark makes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from benchmarks.training import Case
 
