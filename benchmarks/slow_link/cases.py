@@ -1,6 +1,6 @@
 """Every run that the benchmark makes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.training import Case
 
@@ -13,5 +13,123 @@ class Link:
 
 
 LINKS = {"fast": Link(), "slow": Link(10), "far": Link(10, round_trip_ms=100, loss_percent=1)}
-HEADLINE = Case("code", "ddp", lr=0.004, steps=2000, batch=8, optimizer="muon")
-GROUPS = {}
+
+# Each is DDP at its best rate.
+CODE = Case("code", "ddp", lr=2e-3, steps=2000, batch=8)
+HEADLINE = replace(CODE, optimizer="muon", lr=4e-3)
+TWO_TEXTS = replace(CODE, work="two-texts")
+FOUR_TEXTS = replace(CODE, work="four-texts", islands=4)
+SIXTEEN = Case("crowd", "ddp", lr=8e-3, steps=1200, batch=6, islands=16, optimizer="muon")
+SIXTY_FOUR = Case("crowd", "ddp", lr=4e-3, steps=1200, batch=2, islands=64)
+WIDE = Case("wide", "ddp", lr=4e-4, steps=1200, batch=8)
+FINETUNE = Case("finetune", "ddp", lr=4e-5, steps=1500, batch=4)
+LORA = replace(FINETUNE, work="lora", lr=7e-4)
+IMAGES = Case("images", "ddp", lr=3e-3, steps=2000, batch=32)
+GPT = Case("gpt", "ddp", lr=3e-3, steps=2000, batch=12)
+
+CLASSIC = "bits=32 flatten=False lr=0.7 momentum=0.9 fragments=1 overlap=False"
+TORCHFT = [
+    f"every={every} lr={lr} momentum={momentum} delay={delay}"
+    for every, lr, momentum, delay in (
+        (80, 0.9, 0.6, 1),
+        (80, 0.7, 0.5, 1),
+        (80, 0.7, 0.8, 1),
+        (32, 0.7, 0.6, 1),
+    )
+]
+ISLANDS_ON_A_GPU = ((2, 12), (4, 12), (8, 12), (4, 6), (8, 3))
+
+
+def _skerry(case, link="simulated", **changes):
+    return replace(case, method="skerry", link=link, **changes)
+
+
+def _rates(case, *factors):
+    return [replace(case, lr=round(case.lr * factor, 8)) for factor in factors]
+
+
+def _seeds(*cases):
+    return [replace(case, seed=seed) for seed in (0, 1, 2) for case in cases]
+
+
+def _tries(case, *settings):
+    return [replace(case, settings=one) for one in settings]
+
+
+def _against_ddp(ddp, lower=0.5, higher=2):
+    """Skerry at the rate of `ddp`, and DDP on both sides of it. The report compares with DDP's best."""
+    return [_skerry(ddp), *_rates(ddp, 1, lower, higher)]
+
+
+def _ablated(ddp, rounds, *outer):
+    """Without each stage, and then plain Nesterov, with `rounds` that send about what the defaults do."""
+    stages = [
+        f"without={stage}" for stage in ("flattening", "lengthening", "overshoot", "tuning", "feedback")
+    ]
+    plain = [f"{rounds} flatten=False lr={lr} momentum={momentum}" for lr, momentum in outer]
+    return _tries(_skerry(ddp), *stages, *plain, CLASSIC)
+
+
+GROUPS = {
+    "headline": [
+        *_seeds(_skerry(HEADLINE, "slow"), _skerry(HEADLINE), HEADLINE),
+        *_rates(HEADLINE, 0.5, 2),
+        _skerry(HEADLINE, "far"),
+    ],
+    # Methods that exchange at every step learn the same on any link, and would take up to an hour on a slow
+    # one. So their loss comes from a fast link or a simulation, and their pace from the short runs.
+    "peers": [
+        *_rates(replace(HEADLINE, method="lone"), 1, 0.5),
+        *_tries(
+            replace(HEADLINE, method="nesterov"),
+            "every=30 lr=0.7 momentum=0.6",
+            "every=30 lr=0.8 momentum=0.3",
+        ),
+        replace(HEADLINE, method="bf16", link="fast"),
+        *_tries(replace(HEADLINE, method="powersgd", link="fast"), "rank=2", "rank=8"),
+        *_tries(replace(HEADLINE, method="torchft", link="slow"), *TORCHFT),
+    ],
+    "pace": [
+        replace(HEADLINE, method="lone", link="slow", steps=200),
+        *(replace(HEADLINE, method=method, link="slow", steps=12) for method in ("ddp", "bf16")),
+        *_tries(replace(HEADLINE, method="powersgd", link="slow", steps=100), "rank=2", "rank=8"),
+    ],
+    "works": [
+        *_seeds(CODE, _skerry(CODE), TWO_TEXTS, _skerry(TWO_TEXTS)),
+        *(
+            case
+            for ddp in (CODE, TWO_TEXTS, FOUR_TEXTS, WIDE, SIXTEEN, SIXTY_FOUR)
+            for case in _against_ddp(ddp)
+        ),
+        *_against_ddp(FINETUNE, 0.4, 2.5),
+        *_against_ddp(LORA, 0.4, 2.5),
+        *_against_ddp(IMAGES, 0.4, 3),
+        *_against_ddp(GPT, 2 / 3, 1.5),
+        *_against_ddp(replace(GPT, optimizer="muon")),
+        *_against_ddp(replace(GPT, work="gpt-two-texts"), 2 / 3, 1.5),
+    ],
+    "confirm": [_skerry(case, "slow") for case in (CODE, TWO_TEXTS, FOUR_TEXTS)],
+    "ablation": [
+        *_ablated(CODE, "every=160 bits=1.8", (0.9, 0.6), (1.2, 0.4)),
+        *_ablated(HEADLINE, "every=80 bits=2", (0.9, 0.5), (0.7, 0.7)),
+        *_ablated(TWO_TEXTS, "every=56 bits=1.8", (0.9, 0.6), (0.7, 0.8)),
+        *_ablated(SIXTEEN, "every=20 bits=2", (1.0, 0.8), (1.4, 0.7)),
+        _skerry(FINETUNE, settings="without=tuning"),
+        # The rounds that two islands get when neither sign is read.
+        *(
+            _skerry(case, settings="every=160 bits=2.1 lr=1.65 momentum=0.39")
+            for case in (HEADLINE, TWO_TEXTS)
+        ),
+    ],
+    # One process with all the islands' sequences computes what DDP does, and spares the one GPU.
+    "gpu": [
+        *(_skerry(GPT, "slow", device="cuda", islands=n, batch=size) for n, size in ISLANDS_ON_A_GPU),
+        *(
+            case
+            for size in (24, 48, 96)
+            for case in _rates(
+                replace(GPT, link="fast", device="cuda", islands=1, batch=size), 2 / 3, 1, 1.5, 2
+            )
+        ),
+    ],
+}
