@@ -77,6 +77,15 @@ def test_adapters_of_a_larger_frozen_model_take_the_plain_mean(frozen, longer):
     assert length > 1.2 if longer else length == pytest.approx(1, abs=0.01)
 
 
+def test_islands_with_nothing_left_to_hand_in_count_as_updates_of_zero():
+    def step(rested):
+        facts = msgspec.structs.replace(FACTS, last=True, rested=rested)
+        merged = REPLICA.merger.merge(local.Merge(facts, 0, [(2, [PIECE])]))
+        return codec.decode(read_step(REPLICA.plan.tiles[0], merged.piece.data))
+
+    torch.testing.assert_close(step(rested=6), step(rested=0) / 4, rtol=0, atol=0.005)
+
+
 @settings(max_examples=300, deadline=None)
 @given(damaged(PIECE))
 def test_a_damaged_piece_is_merged_or_blamed_on_its_island(piece):

@@ -6,7 +6,7 @@ import pytest
 
 from skerry.protocol.messages import Offer
 from skerry.protocol.screening import screen
-from skerry.protocol.state import Command
+from skerry.protocol.state import Command, Signs
 from tests.protocol.simulator import World
 
 
@@ -101,6 +101,28 @@ def test_an_island_that_encodes_slowly_is_named_and_then_waited_for():
     assert "i1 left-out: its updates come too late, so rounds will now wait longer for them" in story(world)
     assert story(world)[-1] == "rounds of i0 i1"
     assert min(slow.merged) > slow.steps - 60
+
+
+@pytest.mark.parametrize("unlike", [1, -1])
+def test_on_unlike_data_the_last_to_finish_counts_no_more_than_usual(unlike):
+    world = running(2, open_seats=[])
+    early, late = world.living()
+    early.signs = late.signs = Signs(unlike=unlike)
+    wait(world, 10)
+    before = set(world.chosen)
+    early.stop("finishing")
+    late.steps += 100
+    late.stop("finishing")
+    world.run(lambda: late.state.closed, 60)
+    entries = [entry for key in world.chosen.keys() - before for entry in world.chosen[key].values()]
+    shares = [
+        work.weight / (entry.round.rested + sum(one.weight for one in entry.round.work))
+        for entry in entries
+        for work in (entry.round.work if entry.round else ())
+        if work.island == late.id
+    ]
+    assert 1 / 3 <= max(shares) <= 2 / 3 if unlike > 0 else max(shares) > 0.9
+    assert late.merged == [late.steps] * 2
 
 
 @pytest.mark.parametrize(

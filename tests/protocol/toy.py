@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from skerry.protocol import actions
 from skerry.protocol.messages import Digest, Offer, Payload, Vitals
 from skerry.protocol.node import Node
-from skerry.protocol.state import Island
+from skerry.protocol.state import NO_SIGNS, Island
 from skerry.protocol.view import Rules
 
 FRAGMENTS = 2
@@ -37,7 +37,7 @@ class Toy:
         self.fetched = {}
         # The ranks' side.
         self.steps, self.merged, self.pending, self.called = 0, [0] * FRAGMENTS, None, 0
-        self.stopping, self.poisoned, self.damaged = None, False, False
+        self.stopping, self.poisoned, self.damaged, self.signs = None, False, False, NO_SIGNS
         self.encoding, self.restoring = 0.0, None
         """Seconds that an update takes to encode, and the clock of a saved state that it wants loaded."""
 
@@ -175,7 +175,7 @@ class Toy:
             first = self.merged[state.next_fragment]
             self.pending = (state.round + 1, first, self.steps)
             work, norm = self.steps - first, math.nan if self.poisoned else 1.0
-            offer = Offer(state.round + 1, state.clock + 1, work, work, norm)
+            offer = Offer(state.round + 1, state.clock + 1, work, work, norm, signs=self.signs)
             if self.restoring:
                 self.pending = (state.round + 1, first, first)
                 offer = Offer(state.round + 1, self.restoring, 0, 0, 0.0, restore=True)

@@ -108,6 +108,9 @@ class TileMerger:
             except (ValueError, msgspec.DecodeError) as error:
                 raise _Unreadable(place, str(error)) from error
             sums.append(signs.sample(mean))
+        if job.facts.rested:
+            mean *= (part := total / (total + job.facts.rested))
+            square *= part**2
         # The error of a proposal that was given up belongs to no step.
         key, residual = self._residuals.pop(job.tile, (None, None))
         step, residual = rule.propose(

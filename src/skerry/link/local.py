@@ -111,6 +111,7 @@ class Facts(Struct, frozen=True, array_like=True):
     islands: int
     last: bool
     signs: Signs = NO_SIGNS
+    rested: int = 0
 
 
 class Merge(_Local, frozen=True):

@@ -192,4 +192,6 @@ def _facts(before: State, entry: Entry) -> local.Facts:
     assert entry.round is not None
     round = entry.round
     islands = (len(round.work), len(before.trainers))
-    return local.Facts(entry.key, before.round + 1, round.clock, *islands, round.last, before.signs)
+    return local.Facts(
+        entry.key, before.round + 1, round.clock, *islands, round.last, before.signs, round.rested
+    )

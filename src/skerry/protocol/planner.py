@@ -3,6 +3,7 @@
 from skerry.protocol.hashes import Hashes
 from skerry.protocol.messages import Call, Offer, Report, Unusable
 from skerry.protocol.screening import WILD, screen
+from skerry.protocol.shares import Shares
 from skerry.protocol.state import MAX_ISLANDS, Change, Command, Entry, Id, Island, Round, Signs, State, Work
 from skerry.protocol.status import Kind
 from skerry.protocol.symptoms import Symptoms
@@ -30,7 +31,7 @@ class Planner:
         self._lost_at = -float("inf")
         self._late: dict[Id, tuple[int, int]] = {}
         """How often each island was too late though it trains, and for which round last."""
-        self._symptoms = Symptoms()
+        self._symptoms, self._shares = Symptoms(), Shares()
         self.hashes = Hashes()
         self.waiting: str | None = None
 
@@ -225,11 +226,11 @@ class Planner:
         partial = any(id not in updates for id in active)
         partial &= all(self._report(id).stage == "training" for id in updates)
         verdict = screen(updates, state.norms[state.next_fragment], self._view.rules.every, partial)
-        work = tuple(
-            Work(id, offer.weight, offer.positions)
-            for id, offer in updates.items()
-            if id not in verdict.bad and id not in verdict.held
-        )
+        done = {id: o.weight for id, o in updates.items() if id not in verdict.bad and id not in verdict.held}
+        finishing = [id for id in state.trainers if self._report(id).stage in ("finishing", "finished")]
+        # In lockstep no island lags, and the mean stays the published one.
+        weights, rested = self._shares.weigh(state, done, [] if self._view.rules.lockstep else finishing)
+        work = tuple(Work(id, weight, updates[id].positions) for id, weight in weights.items())
         if verdict.bad and state.size == len(state.trainers) == 1:
             verdict.norm *= WILD  # With nobody to harm, a real change of scale must not lock it out.
         notes: list[_Note] = [(id, "reset", why) for id, why in (faults | verdict.bad).items()]
@@ -243,7 +244,7 @@ class Planner:
                 notes.append((id, "left-out", why))
         clock = max([state.clock] + [offer.clock for offer in offers.values() if not offer.restore])
         signs = Signs.summed([updates[own.island].signs for own in work], 1 / max(1, len(work)))
-        return Round(clock, work, verdict.norm, tuple(notes), last=not active, signs=signs)
+        return Round(clock, work, verdict.norm, tuple(notes), last=not active, signs=signs, rested=rested)
 
     def _absence(self, id: Id) -> str:
         if self._paused(id):

@@ -99,6 +99,8 @@ class Round(Struct, frozen=True, array_like=True):
     """With `restore`: no state is loaded, but these frozen tensors are merged from now on."""
     signs: Signs = NO_SIGNS
     """The mean of its offers'."""
+    rested: Count = 0
+    """The weight of islands that count as an update of zero."""
 
 
 class Command(Struct, frozen=True, array_like=True):

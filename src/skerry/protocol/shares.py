@@ -1,0 +1,32 @@
+"""How much each island counts in a round."""
+
+from statistics import median_low
+
+from skerry.protocol.state import Id, State
+
+_TURNS = 4
+"""Remembered, so that the uneven turn that ends a run does not move a median."""
+
+
+class Shares:
+    """An island counts by its work, but for the end of a run on unlike data.
+
+    There the last island to finish has most of the work, and would pull the model towards its own data with
+    no training left to undo that. So all count as they usually do, even those with nothing left to hand in.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[int, dict[Id, int]] = {}
+
+    def weigh(self, state: State, work: dict[Id, int], finishing: list[Id]) -> tuple[dict[Id, int], int]:
+        """The weights of the next round's updates, and that of the finishing islands without one."""
+        first = state.round - _TURNS * len(state.norms)
+        self._recent = {number: own for number, own in self._recent.items() if first <= number < state.round}
+        self._recent[state.round] = work
+        if not (finishing and state.signs.unlike > 0):
+            return work, 0
+        weights = {id: self._usual(id) or own for id, own in work.items()}
+        return weights, sum(self._usual(id) for id in finishing if id not in work)
+
+    def _usual(self, island: Id) -> int:
+        return median_low(work.get(island, 0) for work in self._recent.values())
