@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from skerry.outer.signs import SAMPLE_ROWS, evenness, leanings, sample, unlikeness
+from skerry.protocol.state import Signs
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +46,14 @@ def test_a_lone_island_a_changed_run_and_a_tiny_tile_have_no_say():
 
     tiny = of(2, 100)
     assert [unlikeness(*pair, 160) for pair in [(of(1), of(1)), (of(2), of(3)), (tiny, tiny)]] == [0, 0, 0]
+
+
+def test_a_doubtful_turn_does_not_undo_unlikeness_but_like_data_soon_does():
+    def after(*votes):
+        signs = Signs()
+        for vote in votes:
+            signs = signs.after(Signs(unlike=vote))
+        return signs.unlike
+
+    assert after(4, 4, -2, -2, -2, -2) > 0
+    assert after(4, 4, *[-4] * 8) < 0 and after(*[-4] * 8, 4, 4, 4) > 0

@@ -77,7 +77,10 @@ class Signs(Struct, frozen=True, array_like=True):
         return cls(weight * sum(one.even for one in some), weight * sum(one.unlike for one in some))
 
     def after(self, round: "Signs") -> "Signs":
-        return self.summed([self, self, self, round], 1 / 4)
+        """Short rounds hide some of the unlikeness that called for them, so that is slow to be forgotten."""
+        pace = 1 / 16 if self.unlike > max(0, round.unlike) else 1 / 4
+        even, unlike = round.even - self.even, round.unlike - self.unlike
+        return Signs(self.even + even / 4, self.unlike + unlike * pace)
 
 
 NO_SIGNS = Signs()
