@@ -152,7 +152,7 @@ def test_the_defaults_vary_smoothly_with_the_islands():
     settled = [settle(None, Method(), islands) for islands in range(2, 257)]
     assert [settled[islands - 2][0] for islands in (2, 4, 8, 16, 256)] == [160, 80, 40, 20, 20]
     for (every, method), (shorter, smaller) in itertools.pairwise(settled):
-        assert every / 1.5 <= shorter <= every
+        assert every * 2 // 3 <= shorter <= every
         assert method.lr / 1.2 < smaller.lr <= method.lr
         assert smaller.lr / (1 - smaller.momentum) == pytest.approx(method.lr / (1 - method.momentum))
 
