@@ -18,7 +18,7 @@ LINKS = {"fast": Link(), "slow": Link(10), "far": Link(10, round_trip_ms=100, lo
 CODE = Case("code", "ddp", lr=2e-3, steps=2000, batch=8)
 HEADLINE = replace(CODE, optimizer="muon", lr=4e-3)
 TWO_TEXTS = replace(CODE, work="two-texts")
-FOUR_TEXTS = replace(CODE, work="four-texts", islands=4)
+FOUR_TEXTS = replace(CODE, work="four-texts", islands=4, lr=4e-3)
 SIXTEEN = Case("crowd", "ddp", lr=8e-3, steps=1200, batch=6, islands=16, optimizer="muon")
 SIXTY_FOUR = Case("crowd", "ddp", lr=4e-3, steps=1200, batch=2, islands=64)
 WIDE = Case("wide", "ddp", lr=4e-4, steps=1200, batch=8)
@@ -62,12 +62,12 @@ def _against_ddp(ddp, lower=0.5, higher=2):
 
 
 def _ablated(ddp, rounds, *outer):
-    """Without each stage, and then plain Nesterov, with `rounds` that send about what the defaults do."""
+    """The defaults, without each stage, and plain Nesterov with `rounds` that send about as much."""
     stages = [
         f"without={stage}" for stage in ("flattening", "lengthening", "overshoot", "tuning", "feedback")
     ]
     plain = [f"{rounds} flatten=False lr={lr} momentum={momentum}" for lr, momentum in outer]
-    return _tries(_skerry(ddp), *stages, *plain, CLASSIC)
+    return _tries(_skerry(ddp), "", *stages, *plain, CLASSIC)
 
 
 GROUPS = {
@@ -112,9 +112,9 @@ GROUPS = {
     "ablation": [
         *_ablated(CODE, "every=160 bits=1.8", (0.9, 0.6), (1.2, 0.4)),
         *_ablated(HEADLINE, "every=80 bits=2", (0.9, 0.5), (0.7, 0.7)),
-        *_ablated(TWO_TEXTS, "every=56 bits=1.8", (0.9, 0.6), (0.7, 0.8)),
+        *_ablated(TWO_TEXTS, "every=42 bits=1.8", (0.9, 0.6), (1.2, 0.6)),
         *_ablated(SIXTEEN, "every=20 bits=2", (1.0, 0.8), (1.4, 0.7)),
-        _skerry(FINETUNE, settings="without=tuning"),
+        *(case for one in _rates(_skerry(FINETUNE), 1, 2.5) for case in _tries(one, "", "without=tuning")),
         # The rounds that two islands get when neither sign is read.
         *(
             _skerry(case, settings="every=160 bits=2.1 lr=1.65 momentum=0.39")
