@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher, get_close_matches
@@ -18,7 +17,7 @@ from skerry.text import reader
 from skerry.trainer.presets import DEMO_STEPS, FINE_TUNING, LORA_LR, RECIPES, SHAPES, Shape
 
 VERSION = 3
-CONFIG = "config.toml"
+RECORD = "run.json"
 MAX_FILE_BYTES = 2**20
 
 Count = Annotated[int, Meta(ge=1, le=2**40)]
@@ -174,8 +173,10 @@ def to_toml(config: Config) -> str:
 
 def _optimizer_in(out: Path) -> object:
     """Muon, unless the same command began a run there with another."""
-    earlier = dict(flatten(_read(out / CONFIG))) if os.path.isfile(out / CONFIG) else {}
-    return earlier.get("optimizer.name", "muon")
+    try:
+        return msgspec.json.decode((out / RECORD).read_bytes())["identity"]["optimizer.name"]
+    except (OSError, msgspec.DecodeError, LookupError, TypeError):  # The folder's check names any damage.
+        return "muon"
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -15,12 +15,12 @@ from msgspec import Struct
 
 import skerry
 from skerry.log import printable
-from skerry.trainer.config import CONFIG, Lora, Model, settings, to_toml
+from skerry.trainer.config import RECORD, Lora, Model, settings, to_toml
 from skerry.trainer.job import Training
 from skerry.trainer.tokenizers import Vocabulary
 
 VERSION = 2
-RECORD, METRICS, SUMMARY = "run.json", "metrics.jsonl", "summary.json"
+CONFIG, METRICS, SUMMARY = "config.toml", "metrics.jsonl", "summary.json"
 WEIGHTS, ADAPTER, CHECKPOINTS = "model.safetensors", "adapter_model.safetensors", "checkpoints"
 UNMERGED = "unmerged"
 """Holds an island's own weights while it waits for the others to finish."""

@@ -32,7 +32,8 @@ def sample(
     seed
         The same seed gives the same text.
     """
-    from skerry.trainer.folder import RECORD, read_record
+    from skerry.trainer.config import RECORD
+    from skerry.trainer.folder import read_record
 
     for flag, value, low in (("tokens", tokens, 1), ("top-k", top_k, 1), ("temperature", temperature, 0)):
         if not low <= value < math.inf:
