@@ -37,7 +37,12 @@ def test_what_islands_repeat_apart_shows_unlike_data_and_what_they_repeat_togeth
     def vote(steady):
         return unlikeness(*(leanings_of(steady + torch.randn_like(own), shares) for _ in range(2)), 160)
 
-    assert (vote(common), vote(common + own)) == (-1, 1)
+    assert vote(common) < 0 < vote(common + own)
+
+
+def test_islands_that_turn_back_are_more_plainly_alike_than_those_that_hardly_repeat_themselves():
+    before, noise = torch.randn(2, 2, 50_000)
+    assert [unlikeness(before, noise + share * before, 40) for share in (-0.1, 0.1, 0.2)] == [-4, -1, 1]
 
 
 def test_a_lone_island_a_changed_run_and_a_tiny_tile_have_no_say():

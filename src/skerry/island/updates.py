@@ -117,11 +117,11 @@ class Cut:
 
 def write_step(step: Code, unlike: int) -> bytes:
     """The last byte is the owner's vote. An owner may be a coordinator, which makes no offer to put it in."""
-    return codec.pack(step) + bytes([unlike + 1])
+    return codec.pack(step) + unlike.to_bytes(signed=True)
 
 
 def read_vote(data: memoryview) -> int:
-    return data[-1] - 1
+    return int.from_bytes(data[-1:], signed=True)
 
 
 def read_step(tile: Tile, data: memoryview) -> Code | Tensor:

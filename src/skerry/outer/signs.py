@@ -1,6 +1,6 @@
 """What updates show of a run: which inner optimizer made them, and whether its islands' data is alike.
 
-Each matrix gives a vote: 1 for yes, -1 for no, and 0 if it cannot tell.
+Each matrix gives a vote: 1 for yes, less than 0 for no, and 0 if it cannot tell.
 """
 
 import math
@@ -15,6 +15,8 @@ _ALIGNED = 1.5
 _PERSISTENT, _CARRIED_STEPS = 0.15, 10
 """A cosine that only unlike data reaches. Like data gives about -0.1, plus what the inner momentum carries
 from one turn into the next. So a long turn needs less: these steps as a share of its own."""
+_PLAINLY_ALIKE = -4
+"""The vote for a negative cosine. It ends a false alarm, such as the first turns of a run can raise."""
 
 
 def evenness(rows: Tensor) -> int:
@@ -46,5 +48,7 @@ def unlikeness(before: Tensor, now: Tensor, every: int) -> int:
     if before.shape != now.shape or now.shape[1] < _SAMPLE_VALUES // 2:
         return 0
     cosine = float((before * now).sum() / (before.norm() * now.norm()))
+    if cosine < 0:
+        return _PLAINLY_ALIKE
     least = min(_PERSISTENT, _CARRIED_STEPS / every)
     return (cosine >= least) - (cosine < least)
