@@ -101,12 +101,13 @@ GROUPS = {
             for ddp in (CODE, TWO_TEXTS, FOUR_TEXTS, WIDE, SIXTEEN, SIXTY_FOUR)
             for case in _against_ddp(ddp)
         ),
+        *_rates(_skerry(FOUR_TEXTS), 0.5),
         *_against_ddp(FINETUNE, 0.4, 2.5),
         *_against_ddp(LORA, 0.4, 2.5),
         *_against_ddp(IMAGES, 0.4, 3),
         *_against_ddp(GPT, 2 / 3, 1.5),
         *_against_ddp(replace(GPT, optimizer="muon")),
-        *_against_ddp(replace(GPT, work="gpt-two-texts"), 2 / 3, 1.5),
+        *_against_ddp(replace(GPT, work="gpt-two-texts", lr=4.5e-3), 4 / 9, 2 / 3),
     ],
     "confirm": [_skerry(case, "slow") for case in (CODE, TWO_TEXTS, FOUR_TEXTS)],
     "ablation": [
@@ -115,6 +116,7 @@ GROUPS = {
         *_ablated(TWO_TEXTS, "every=42 bits=1.8", (0.9, 0.6), (1.2, 0.6)),
         *_ablated(SIXTEEN, "every=20 bits=2", (1.0, 0.8), (1.4, 0.7)),
         *(case for one in _rates(_skerry(FINETUNE), 1, 2.5) for case in _tries(one, "", "without=tuning")),
+        *_seeds(*_tries(_skerry(HEADLINE), "", "without=feedback")),
         # The rounds that two islands get when neither sign is read.
         *(
             _skerry(case, settings="every=160 bits=2.1 lr=1.65 momentum=0.39")
