@@ -53,7 +53,7 @@ def draw(results, path):
             axes.plot(curve[0][0], curve[1][0], "o", color=colour)
     if not axes.lines:
         return
-    axes.set(xscale="log", ylabel="Training loss", ylim=(None, 2.6))
+    axes.set(xscale="log", ylabel="Training loss", xlim=(4, None), ylim=(None, 2.6))
     axes.set_xlabel(
         "Wall time (dashed: losses from a run with no slow link, at the pace of a short one with it)"
     )
