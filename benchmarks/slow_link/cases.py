@@ -109,7 +109,7 @@ GROUPS = {
         *_against_ddp(replace(GPT, optimizer="muon")),
         *_against_ddp(replace(GPT, work="gpt-two-texts", lr=4.5e-3), 4 / 9, 2 / 3),
     ],
-    "confirm": [_skerry(case, "slow") for case in (CODE, TWO_TEXTS, FOUR_TEXTS)],
+    "confirm": [*_seeds(_skerry(CODE, "slow"), _skerry(TWO_TEXTS, "slow")), _skerry(FOUR_TEXTS, "slow")],
     "ablation": [
         *_ablated(CODE, "every=160 bits=1.8", (0.9, 0.6), (1.2, 0.4)),
         *_ablated(HEADLINE, "every=80 bits=2", (0.9, 0.5), (0.7, 0.7)),
