@@ -18,8 +18,8 @@ from skerry.link.payloads import TileData
 from skerry.link.run import read_run
 from skerry.link.specs import RunSpec, Spec
 from skerry.protocol.messages import Digest, Offer
+from skerry.protocol.rules import Timeouts
 from skerry.protocol.schedule import BITS
-from skerry.protocol.timeouts import Timeouts
 
 TILE, FRAGMENTS = 2**22, 4
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from skerry.diloco import DiLoCo
     from skerry.follower import Follower
     from skerry.outer.method import Method
-    from skerry.protocol.timeouts import Timeouts
+    from skerry.protocol.rules import Timeouts
     from skerry.world import World, init
 
 __all__ = [
@@ -38,7 +38,7 @@ _HOMES = {
     "DiLoCo": "skerry.diloco",
     "Follower": "skerry.follower",
     "Method": "skerry.outer.method",
-    "Timeouts": "skerry.protocol.timeouts",
+    "Timeouts": "skerry.protocol.rules",
     "World": "skerry.world",
     "init": "skerry.world",
 }

@@ -32,8 +32,8 @@ from skerry.log import configure, log
 from skerry.outer.method import DEFAULT_EVERY, Method, are_defaults
 from skerry.protocol.messages import Saved
 from skerry.protocol.position import NOWHERE, Position
+from skerry.protocol.rules import Timeouts
 from skerry.protocol.status import IslandStatus, Status
-from skerry.protocol.timeouts import Timeouts
 from skerry.tensors.model import Model
 from skerry.tensors.parts import Source
 from skerry.tensors.ranks import Ranks, place

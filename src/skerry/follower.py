@@ -13,7 +13,7 @@ from skerry.link import milestones
 from skerry.link.proxy import read_proxy
 from skerry.link.run import read_run, read_timeouts
 from skerry.log import configure, log
-from skerry.protocol.timeouts import Timeouts
+from skerry.protocol.rules import Timeouts
 from skerry.tensors.model import Model
 from skerry.tensors.ranks import Ranks
 

@@ -12,9 +12,8 @@ from skerry.link.session import Endpoint
 from skerry.link.specs import RunSpec, Spec
 from skerry.protocol.messages import Refuse
 from skerry.protocol.node import Node
+from skerry.protocol.rules import Rules, Timeouts
 from skerry.protocol.state import Island
-from skerry.protocol.timeouts import Timeouts
-from skerry.protocol.view import Rules
 
 NAMES = (f"layers.{n // 1000}.experts.{n % 1000}.projection.weight" for n in range(int(sys.argv[2])))
 SPEC = RunSpec(tuple(Spec(name, (4096, 4096), "trainable", "float32") for name in NAMES), 10, {}, 1)
@@ -47,7 +46,7 @@ class Link:
                 session.send(wire.NOTHING)
             elif session not in self.told:
                 self.told.add(session)
-                session.send(Refuse(self.node.view.me.name))
+                session.send(Refuse(self.node.me.name))
 
 
 async def main(count):

@@ -12,8 +12,9 @@ from skerry.link.payloads import FRAME, Spool, TileData, Tiles, record
 from skerry.link.reads import Reads
 from skerry.link.session import UNASKED, Endpoint, Session
 from skerry.protocol.messages import Part, Share
+from skerry.protocol.node import Node
+from skerry.protocol.rules import Rules
 from skerry.protocol.state import Island
-from skerry.protocol.view import Rules, View
 
 TOKEN = "a secret of the test"
 
@@ -91,7 +92,7 @@ def test_an_owner_keeps_only_the_start_of_a_share_and_can_read_it_again(run, siz
             records = [record(piece) for piece in pieces_of(size)]
             share = Tiles.of(map(near.spool.keep, records))
             sender.send(Share(1, 1, (1, 1), share))
-            named, reads = (await inbox.get()).data, Reads(View(Island(2, "far"), Rules(), 0), far, [], None)
+            named, reads = (await inbox.get()).data, Reads(Node(Island(2, "far"), Rules(), 0), far, [], None)
             for _ in range(2):
                 assert b"".join([frame async for frame in reads.share(1, named)]) == b"".join(records)
             assert named.size == min(size, UNASKED * FRAME)

@@ -109,8 +109,8 @@ class World:
         for action in toy.node.poll(self.now):
             if toy.alive:
                 toy.perform(action)
-        if toy.wake <= self.now or toy.node.view.wake < toy.wake:
-            toy.wake = toy.node.view.wake
+        if toy.wake <= self.now or toy.node.wake < toy.wake:
+            toy.wake = toy.node.wake
             self.at(toy.wake + 1e-6, toy, int)
 
     def living(self):
@@ -156,7 +156,7 @@ class World:
         for end in session.ends:
             other = session.other(end)
             end.sessions[other.id] = session
-            end.node.connected(other.node.view.me, end is caller, self.now)
+            end.node.connected(other.node.me, end is caller, self.now)
             for known in session.ends:
                 if known.site in self.open:
                     end.node.reachable(known.id, f"site {known.site}")

@@ -151,10 +151,10 @@ def test_all_fetch_a_restored_state_and_nobody_is_dropped_for_it(site):
 
 def test_an_island_whose_ranks_take_no_rounds_steps_out_and_comes_back():
     world = running(3, open_sites=[1, 2])
-    world.sites[2].node.overfull = True
+    world.sites[2].tell(overfull=True)
     wait(world, 10)
     assert story(world)[-1] == "rounds of i0 i1"
-    world.sites[2].node.overfull = False
+    world.sites[2].tell(overfull=False)
     world.settle()
 
 
@@ -301,6 +301,6 @@ def test_an_eviction_vouches_for_an_island_that_a_restarted_coordinator_waits_fo
     world.restart(0)
     wait(world, 20)
     assert world.sites[0].node.absent() == ["i0", "i2"]
-    world.sites[0].node.view.commands.append(Command(1, "evict", "i2"))
+    world.sites[0].node.command(Command(1, "evict", "i2"))
     wait(world, 20)
     assert story(world)[-1] == "rounds of i0 i1" and world.sites[1].state.evicted == ("i2",)

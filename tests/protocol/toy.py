@@ -1,5 +1,6 @@
 """A toy island around the real core. Its "weights" are a ledger of whose steps have been merged."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ from skerry.protocol import actions
 from skerry.protocol.messages import Digest, Offer, Payload, Vitals
 from skerry.protocol.node import Node
 from skerry.protocol.position import NOWHERE, Position
+from skerry.protocol.rules import Rules
 from skerry.protocol.state import Island
-from skerry.protocol.view import Rules
 
 FRAGMENTS = 2
 
@@ -80,6 +81,9 @@ class Toy:
                 while self.sessions:
                     self.sessions.popitem()[1].sever(0.1)
             self.work(getattr(self, type(action).__name__.lower()), action)
+
+    def tell(self, **changes):
+        self.node.tell(dataclasses.replace(self.node.condition, **changes))
 
     def work(self, job, *arguments):
         """Jobs run one at a time and in order, like those of the link's worker."""
@@ -169,9 +173,9 @@ class Toy:
         self.world.after(self.world.delay(), self, self.fetched, source.id, *copy)
 
     def fetched(self, donor, state, ledger, checksum):
-        before = len(self.node.view.actions)
+        was_fetching = self.node.fetching
         self.node.fetched(donor, state)
-        if self.node.view.actions[before:]:
+        if was_fetching and not self.node.fetching:
             self.downloads[self.node.state.key] = (ledger, checksum)
 
     def reach(self, state):
@@ -195,7 +199,7 @@ class Toy:
             self.steps += 1
             if self.world.saves and self.world.random.random() < self.world.saves:
                 self.save()
-            self.node.view.own.vitals = Vitals(self.steps, self.world.pace)
+            self.tell(vitals=Vitals(self.steps, self.world.pace))
         self.offer(True)
         if not self.stopping:
             self.world.after(self.world.pace * self.world.random.uniform(0.7, 1.5), self, self.step)
@@ -206,8 +210,8 @@ class Toy:
             return
         if self.stopping:
             done = all(merged == self.steps for merged in self.merged)
-            self.node.stage = (
-                {"finishing": "finished", "leaving": "left"}[self.stopping] if done else self.stopping
+            self.tell(
+                stage={"finishing": "finished", "leaving": "left"}[self.stopping] if done else self.stopping
             )
             if done:
                 return

@@ -32,7 +32,7 @@ from skerry.link.followers import News, Outline
 from skerry.link.run import Run
 from skerry.link.specs import Pretrained
 from skerry.log import log, printable
-from skerry.protocol.timeouts import Timeouts
+from skerry.protocol.rules import Timeouts
 from skerry.tensors.averages import IN_STATE
 from skerry.tensors.boxes import Box, Grid, dtype_of, memory
 from skerry.tensors.layout import Piece

@@ -14,7 +14,7 @@ from skerry.link.client import Batch, Donor, Lost
 from skerry.link.followers import MAX_ROUNDS
 from skerry.link.run import Run
 from skerry.log import log, printable
-from skerry.protocol.timeouts import Timeouts
+from skerry.protocol.rules import Timeouts
 
 RETRY_SECONDS = 0.25
 _REMINDER_SECONDS = 60.0

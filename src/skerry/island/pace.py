@@ -13,8 +13,8 @@ import torch
 from skerry.accelerator import HOST, has_streams
 from skerry.errors import LinkError, SetupError
 from skerry.log import log
+from skerry.protocol.rules import Timeouts
 from skerry.protocol.status import LONGEST_NAME, MOST_METRICS, Status
-from skerry.protocol.timeouts import Timeouts
 from skerry.tensors.boxes import is_sharded
 
 Value = float | torch.Tensor

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from types import FrameType, TracebackType
 
-from skerry.protocol.timeouts import Timeouts
+from skerry.protocol.rules import Timeouts
 
 EXIT_STATUS = 128 + signal.SIGTERM
 

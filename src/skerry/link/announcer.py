@@ -4,11 +4,11 @@ import logging
 
 from skerry.log import log
 from skerry.protocol.actions import Apply
+from skerry.protocol.messages import Vitals
 from skerry.protocol.node import Node
 from skerry.protocol.schedule import copies_sent
 from skerry.protocol.state import UNFITTED, Island, State
 from skerry.protocol.status import IslandStatus, Status
-from skerry.protocol.view import Peer
 from skerry.units import show_rate
 
 STALL_SECONDS, REMINDER_SECONDS = 3.0, 300.0
@@ -53,7 +53,7 @@ class Announcer:
 
     def watch(self, now: float, stepped: bool) -> None:
         """For a member of a run that has started."""
-        if not stepped and self._node.view.own.vitals.idle > FIRST_STEP_SECONDS:
+        if not stepped and self._node.condition.vitals.idle > FIRST_STEP_SECONDS:
             self._say_once(
                 "first step",
                 logging.WARNING,
@@ -72,7 +72,7 @@ class Announcer:
 
     def _tell_schedule(self, state: State) -> None:
         """Once, and again only after a change that would show on a bill."""
-        new, old, me = state.schedule, self._told, self._node.view.me
+        new, old, me = state.schedule, self._told, self._node.me
         alike = new.gradients == old.gradients and new.every / 2 < old.every < 2 * new.every
         if alike or not new.rate or me.id not in state.members:
             return
@@ -104,11 +104,11 @@ class Announcer:
 
 
 def overview(node: Node, waiting: str | None) -> Status:
-    view, state = node.view, node.state
+    state = node.state
 
     def describe(island: Island) -> IslandStatus:
-        peer = view.peers.get(island.id) or Peer(island, view.now)
-        vitals = peer.vitals
+        peer = node.peers.get(island.id)
+        vitals = peer.vitals if peer else Vitals()
         return IslandStatus(
             name=island.name,
             index=island.index,
@@ -121,13 +121,13 @@ def overview(node: Node, waiting: str | None) -> Status:
             sent_bytes=vitals.sent_bytes,
             received_bytes=vitals.received_bytes,
             last_round=state.last_round(island.id) if state else 0,
-            metrics=peer.metrics,
+            metrics=peer.metrics if peer else {},
         )
 
-    me = describe(view.me)
+    me = describe(node.me)
     if state is None:
         return Status(
-            me, islands=tuple(describe(peer.island) for peer in view.peers.values()), waiting=waiting
+            me, islands=tuple(describe(peer.island) for peer in node.peers.values()), waiting=waiting
         )
     islands = tuple(describe(member.island) for member in state.members.values())
     steps = max(state.clock, *(island.steps for island in islands))

@@ -30,7 +30,7 @@ async def serve(node: Node, wake: Callable[[], None], stream: Stream, command: C
 
 async def _carry_out(node: Node, wake: Callable[[], None], stream: Stream, command: Command) -> Outcome:
     """Reports all but the final outcome."""
-    node.view.commands.append(command)
+    node.command(command)
     wake()
     try:
         progress, told = _Progress(node, command), None
@@ -40,7 +40,7 @@ async def _carry_out(node: Node, wake: Callable[[], None], stream: Stream, comma
             await asyncio.sleep(POLL_SECONDS)
         return outcome
     finally:
-        node.view.commands.remove(command)
+        node.withdraw(command)
         wake()
 
 
@@ -113,7 +113,7 @@ class _Progress:
         return Outcome(not waiting, self._round, tuple(self._fates.values()), waiting)
 
     def _fate(self, state: State, island: Island, index: int) -> Fate:
-        peer = self._node.view.peers.get(island.id)
+        peer = self._node.peers.get(island.id)
         if not island.saves:
             return Fate(island.name, "no-checkpoints")
         if peer and peer.saved and peer.saved.index >= index:
@@ -124,6 +124,6 @@ class _Progress:
     def _evicting(self, state: State) -> Outcome:
         name, node = self._command.name, self._node
         present = any(member.island.name == name for member in state.members.values())
-        if present and not (name == node.view.me.name and node.stage == "left"):
+        if present and not (name == node.me.name and node.condition.stage == "left"):
             return Outcome(False, waiting=f"{name} to hand in its work")
         return Outcome(True, state.round, (Fate(name, "evicted"),))

@@ -27,12 +27,11 @@ from skerry.link.specs import RunSpec
 from skerry.link.wire import Stream
 from skerry.log import log
 from skerry.protocol import actions
-from skerry.protocol.history import NEEDED_FACTOR
 from skerry.protocol.messages import Saved, Vitals
 from skerry.protocol.node import Node
+from skerry.protocol.rules import NEEDED_FACTOR, Rules
 from skerry.protocol.state import Island, State
 from skerry.protocol.status import Status
-from skerry.protocol.view import Rules
 
 TEND_SECONDS = 0.25
 REMINDER_SECONDS = 10.0
@@ -70,10 +69,10 @@ class Driver:
         self._start, self._ranks = start, ranks
         self._mesh = Mesh(self, endpoint, run, may_listen)
         self._orders = Orders(self.node, ranks)
-        self._reads = Reads(self.node.view, endpoint, ranks, self._answer)
+        self._reads = Reads(self.node, endpoint, ranks, self._answer)
         self._router = Router(self.node, ranks, endpoint, self._reads)
         self._joins = Joins(self.node, start, self._orders, self._reads, self.wake)
-        self._gradients = Gradients(self.node.view, endpoint.sessions, ranks, self.spawn)
+        self._gradients = Gradients(self.node, endpoint.sessions, ranks, self.spawn)
         self._announcer = Announcer(self.node)
         self._followers = Followers(self.node, self._orders, endpoint, lambda: self.run_spec)
         endpoint.serve = self._reads.serve
@@ -89,6 +88,8 @@ class Driver:
         self._hopeful_at = time.monotonic()
         self._remind_at = self._hopeful_at + 5
         self._ending_since: float | None = None
+        self._clients = 0
+        """Of commands that are being served."""
 
     async def run(self) -> None:
         """Returns when the run is over or this island has left it. Raises what ended it otherwise."""
@@ -99,7 +100,7 @@ class Driver:
         for job in (self._orders.run(), *map(self._listen, range(len(self._ranks)))):
             self.spawn(job)
         await self._mesh.start()
-        self.node.view.born = time.monotonic()
+        self.node.listening(time.monotonic())
         while self._failure is None and not self._over():
             self._woken.clear()
             if (now := time.monotonic()) >= tend_at:
@@ -108,7 +109,7 @@ class Driver:
             for action in self.node.poll(now):
                 self._perform(action)
             self._gradients.tend()
-            alarm = loop.call_at(min(tend_at, self.node.view.wake), self.wake)
+            alarm = loop.call_at(min(tend_at, self.node.wake), self.wake)
             await self._woken.wait()
             alarm.cancel()
         if self._failure:
@@ -136,24 +137,30 @@ class Driver:
         return task
 
     def adopt(self, run_spec: RunSpec) -> None:
-        view, self.run_spec = self.node.view, run_spec
-        view.rules = dataclasses.replace(
-            view.rules,
+        node, self.run_spec = self.node, run_spec
+        rules = dataclasses.replace(
+            node.rules,
             fragments=run_spec.fragments,
             every=run_spec.every,
             adapts=run_spec.adapts,
             lockstep=not run_spec.method.get("overlap"),
         )
+        node.configure(rules)
         self._gradients.exact = bool(run_spec.method.get("gradients"))
-        if not view.me.relays:
+        if not node.me.relays:
             self._make_room(run_spec.numel)
-        if not (view.me.trains or view.me.relays):
+        if not (node.me.trains or node.me.relays):
             self._orders.give(local.Build(run_spec))
 
     async def visit(self, stream: Stream, hello: wire.Hello) -> None:
         """Serves a caller that is no island."""
         if hello.command:
-            await commands.serve(self.node, self.wake, stream, hello.command)
+            self._clients += 1
+            try:
+                await commands.serve(self.node, self.wake, stream, hello.command)
+            finally:
+                self._clients -= 1
+                self.wake()
         elif hello.purpose == "follow":
             await self._followers.serve(stream)
         else:
@@ -161,7 +168,7 @@ class Driver:
 
     def status(self) -> Status:
         waiting, run = self._gradients.waiting() or self.node.waiting(), self._start.run
-        if self.node.state is None and not self._mesh.sessions and self.node.view.rules.founds is None:
+        if self.node.state is None and not self._mesh.sessions and self.node.rules.founds is None:
             waiting = f"island 0 at {run.address} (GLOBAL_ADDR, GLOBAL_PORT): {self._mesh.obstacle}"
         elif self.node.absent() and self._mesh.obstacle == OTHER_RUN:
             waiting = f"{waiting}. At {run.address}, {OTHER_RUN}: restart this island to join that one"
@@ -170,9 +177,8 @@ class Driver:
         return overview(self.node, waiting)
 
     def _make_room(self, values: int) -> None:
-        view = self.node.view
         usual = min(values // 2, self._endpoint.spool.room() // (2 * NEEDED_FACTOR))
-        view.rules = dataclasses.replace(view.rules, history_bytes=(2 << 20) + usual)
+        self.node.configure(dataclasses.replace(self.node.rules, history_bytes=(2 << 20) + usual))
         self._endpoint.limit = wire.MAX_MESSAGE + 8 * values
 
     def _deliver(self, session: Session, message: Delivery) -> Awaitable[None] | None:
@@ -208,7 +214,7 @@ class Driver:
                 case local.Written(saved):
                     self._written[saved.index].append(saved)
                     if len(parts := self._written[saved.index]) == len(self._ranks):
-                        self.node.view.own.saved = min(parts, key=lambda part: part.written)
+                        self.node.saved(min(parts, key=lambda part: part.written))
                 case local.Taken():
                     self._orders.taken(request)
                     self._followers.wake()
@@ -222,17 +228,17 @@ class Driver:
                     self._ranks[rank].replied(reply)
             if not isinstance(request, local.Encoded | local.Merged | local.Transfer | GradientRequest):
                 self.wake()
-        if not (self._orders.ended or self.node.stage == "left"):
+        if not (self._orders.ended or self.node.condition.stage == "left"):
             raise LinkError(
                 f"Rank {rank} of this island is gone, so the island leaves the run. That rank's log holds "
                 "the cause. Restart the island to rejoin."
             )
 
     def _note_progress(self, progress: local.Progress) -> None:
-        if self.node.stage != "left":
-            self._progress, self.node.stage = progress, progress.stage
-            self.node.view.own.metrics = progress.metrics or self.node.view.own.metrics
-            self.node.farewell = progress.farewell or self.node.farewell
+        if (old := self.node.condition).stage != "left":
+            farewell, metrics = progress.farewell or old.farewell, progress.metrics or old.metrics
+            self._progress = progress
+            self.node.tell(dataclasses.replace(old, stage=progress.stage, farewell=farewell, metrics=metrics))
         self._heard_at = self._heard_at and time.monotonic()
 
     def _unhandled(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -245,14 +251,15 @@ class Driver:
 
     def _tend(self, now: float) -> None:
         node, endpoint, progress, state = self.node, self._endpoint, self._progress, self.node.state
-        trains, rules = node.view.me.trains, node.view.rules
+        trains, rules = node.me.trains, node.rules
         idle = 0.0 if progress.working else now - (self._heard_at or now)
-        vitals = (progress.steps, progress.step_seconds, idle, progress.busy)
-        node.view.own.vitals = Vitals(*vitals, endpoint.sent, endpoint.received)
+        traffic = (endpoint.sent, endpoint.received)
+        vitals = Vitals(progress.steps, progress.step_seconds, idle, progress.busy, *traffic)
         if not trains and state is None and not self._mesh.sessions:
             self.run_spec = None  # Whoever brought it has gone, so the next island may bring another.
         piled_up = self._orders.backlog > (wire.MAX_MESSAGE + endpoint.limit) // 2
-        node.overfull = piled_up or self._router.stuck(2 * rules.timeouts.silence)
+        overfull = piled_up or self._router.stuck(2 * rules.timeouts.silence)
+        node.tell(dataclasses.replace(node.condition, vitals=vitals, overfull=overfull))
         self._mesh.tend()
         status = self.status()
         if self._ranks and not self._ranks[0].behind:
@@ -260,8 +267,9 @@ class Driver:
         if state and state.started and (self._heard_at or not trains):
             self._announcer.watch(now, stepped=bool(progress.step_seconds) or not trains)
             overdue = now - (self._orders.dismissed_at or now) > rules.timeouts.stop
-            if overdue and node.view.me.name in state.evicted and node.stage != "left":
-                node.stage, node.farewell = "left", "it was evicted, and did not hand in its work in time"
+            if overdue and node.me.name in state.evicted and node.condition.stage != "left":
+                farewell = "it was evicted, and did not hand in its work in time"
+                node.tell(dataclasses.replace(node.condition, stage="left", farewell=farewell))
         if self._heard_at if trains else state and state.started and self._mesh.sessions:
             self._hopeful_at = self._remind_at = now
         else:
@@ -286,22 +294,21 @@ class Driver:
 
     def _over(self) -> bool:
         """Whether the process may end: its part is done, and its peers know all that it knows."""
-        state, view, now = self.node.state, self.node.view, time.monotonic()
-        if state is None or not (state.closed or self.node.stage == "left"):
-            return self.node.stage == "left"
-        if state.closed and view.me.trains and self.node.stage != "left":
+        node, state, now = self.node, self.node.state, time.monotonic()
+        if state is None or not (state.closed or self.node.condition.stage == "left"):
+            return self.node.condition.stage == "left"
+        if state.closed and node.me.trains and self.node.condition.stage != "left":
             return False  # The ranks may be far behind, and say when they are done.
         self._ending_since = self._ending_since or now
         waited = now - self._ending_since
         # A command's client, here or at another island, must hear how it ended.
-        if view.commands or (state.stop_at and waited < 2 * TEND_SECONDS):
+        if self._clients or (state.stop_at and waited < 2 * TEND_SECONDS):
             return False
         if state.closed and self._followers.lingers():
             return False
-        if not state.closed and view.me.id in state.members and waited < 3:
+        if not state.closed and node.me.id in state.members and waited < 3:
             return False
-        informed = all(peer.index >= state.index for peer in view.peers.values() if peer.run == state.run)
-        return informed or waited > FAREWELL_SECONDS
+        return node.understood() or waited > FAREWELL_SECONDS
 
     def _perform(self, action: actions.Action) -> None:
         if self._job and isinstance(action, _OVERTAKING):
@@ -342,7 +349,7 @@ class Driver:
             await taken.wait()
             self._router.forget()
 
-        me = self.node.view.me
+        me = self.node.me
         outcome = "this island joins the others anew" if me.trains else f"the {me.name} begins a new run"
         log.warning("The run is given up at step %d, since %s. So %s.", job.state.clock, job.reason, outcome)
         self._mesh.hang_up()
@@ -359,7 +366,7 @@ class Driver:
         await self._router.merge(job)
 
     def _begin(self, state: State, from_the_start: bool) -> None:
-        me = self.node.view.me
+        me = self.node.me
         if me.trains and self._heard_at is None and state.started and me.id in state.members:
             self._heard_at = time.monotonic()
             self.spawn(self._joins.begin(state, from_the_start))
@@ -374,6 +381,7 @@ class Relay(Driver):
 
     def __init__(self, start: local.Start) -> None:
         super().__init__(start, [])
+        self._listed: list[Session] = []
 
     def _deliver(self, session: Session, message: Delivery) -> Awaitable[None] | None:
         if not isinstance(message, wire.Forward):
@@ -391,10 +399,10 @@ class Relay(Driver):
 
     def _tend(self, now: float) -> None:
         super()._tend(now)
-        roster = list(self._endpoint.sessions)
-        for id, session in self._endpoint.sessions.items():
-            if (peer := self.node.view.peers.get(id)) and peer.news("roster", roster):
-                session.send(wire.Roster(roster))
+        if (sessions := list(self._endpoint.sessions.values())) != self._listed:
+            self._listed = sessions
+            for session in sessions:
+                session.send(wire.Roster(list(self._endpoint.sessions)))
 
     def _perform(self, action: actions.Action) -> None:
         match action:

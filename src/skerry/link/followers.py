@@ -16,8 +16,8 @@ from skerry.link.payloads import Tiles
 from skerry.link.session import Endpoint, Session
 from skerry.link.specs import RunSpec
 from skerry.protocol.node import Node
+from skerry.protocol.rules import BEAT
 from skerry.protocol.state import Count, Id, Island, State, Text
-from skerry.protocol.timeouts import BEAT
 
 MAX_ROUNDS = 256
 """That one reply tells of."""
@@ -100,9 +100,6 @@ class Followers:
 
     def wake(self) -> None:
         """The run has moved, or the ranks have applied another round."""
-        digest, rounds = self._orders.digest, self._node.history.rounds
-        if digest and not digest.damaged and digest.round in rounds and not self._orders.adopting:
-            rounds[digest.round].hash = (digest.value - digest.averages) % 2**64
         self._changed.set()
         self._changed.clear()
 
@@ -111,14 +108,12 @@ class Followers:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._something_after(key.after), _WAIT_SECONDS)
         # A relay keeps no steps, but knows whom to ask.
-        state = (
-            self._node.state if isinstance(key, wire.WhoIsThere) or not self._node.view.me.relays else None
-        )
+        state = self._node.state if isinstance(key, wire.WhoIsThere) or not self._node.me.relays else None
         reply = self._reply(key, state) if state else None
         return None if reply is None else msgspec.msgpack.encode(reply)
 
     def _reply(self, key: wire.Key, state: State) -> object:
-        history = self._node.history
+        history = self._node.log
         match key:
             case wire.WhoIsThere():
                 return self._members(state)
@@ -133,24 +128,24 @@ class Followers:
                 parts = (part for part in history.rounds[key.round].parts if isinstance(part, Tiles))
                 return [piece for part in parts for piece in part.pieces(dict.fromkeys(key.tiles))]
             case wire.Done():
-                history.followers.pop(key.follower, None)
+                self._node.unfollow(key.follower)
                 self._asked_at.pop(key.follower, None)
                 return True
         return None
 
     def _keep(self, follower: Id, after: int) -> None:
-        followers, now = self._node.history.followers, time.monotonic()
-        followers[follower] = (after, now + KEPT_SECONDS)
+        self._node.follow(follower, after, (now := time.monotonic()) + KEPT_SECONDS)
+        followers = self._node.log.followers
         self._asked_at = {id: at for id, at in self._asked_at.items() if id in followers} | {follower: now}
 
     def _members(self, state: State) -> Members:
         """This node comes first, since its replies cross no other link."""
         members = [id for id, member in state.members.items() if not member.island.relays]
-        members.sort(key=lambda id: id != self._node.view.me.id)
+        members.sort(key=lambda id: id != self._node.me.id)
         return Members(tuple(members), tuple(m.address for m in state.members.values() if m.address))
 
     def _news(self, key: wire.WhatIsNew, state: State) -> News:
-        history, applied, rounds = self._node.history, self._applied(), range(0)
+        history, applied, rounds = self._node.log, self._applied(), range(0)
         kept, after = history.rounds, applied if key.after is None else key.after
         if after is not None:
             self._keep(key.follower, after)
@@ -172,7 +167,7 @@ class Followers:
 
     def _applied(self) -> int | None:
         state, whole = self._orders.state, self._orders.whole and not self._node.fetching
-        return state.round if state and whole and state.round in self._node.history.rounds else None
+        return state.round if state and whole and state.round in self._node.log.rounds else None
 
     async def _something_after(self, round: int | None) -> None:
         while (state := self._node.state) and state.round == round:

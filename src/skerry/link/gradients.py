@@ -21,11 +21,11 @@ from skerry.link.payloads import TileData
 from skerry.link.router import owners_of
 from skerry.link.session import Session
 from skerry.log import log
+from skerry.protocol.node import Node
 from skerry.protocol.pairing import Go, Pairing, Ready
+from skerry.protocol.rules import BEAT
 from skerry.protocol.screening import SAME_BATCHES
 from skerry.protocol.state import Id
-from skerry.protocol.timeouts import BEAT
-from skerry.protocol.view import View
 
 BATCH = 2**16
 """A batch takes whole tiles until it has this many values."""
@@ -65,14 +65,14 @@ class _Held:
 class Gradients:
     def __init__(
         self,
-        view: View,
+        node: Node,
         sessions: dict[Id, Session],
         ranks: list[Rank],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self.exact = False
         """The run waits for every island's gradients."""
-        self._view, self._sessions, self._ranks, self._spawn = view, sessions, ranks, spawn
+        self._node, self._sessions, self._ranks, self._spawn = node, sessions, ranks, spawn
         self._pairing, self._started = Pairing(), False
         self._pieces: list[TileData] = []
         self._parts: list[local.Ready] = []
@@ -93,11 +93,11 @@ class Gradients:
         self._slots = functools.lru_cache(4)(functools.partial(owners_of, sizes))
 
     def waiting(self) -> str | None:
-        if not (self._own and (state := self._view.state)):
+        if not (self._own and (state := self._node.state)):
             return None
-        others = [id for id in state.trainers if id != self._view.me.id]
+        others = [id for id in state.trainers if id != self._node.me.id]
         # Only the leader knows for sure. Those that wait like this island show life all the time.
-        idle = [id for id in others if (peer := self._view.peers.get(id)) and peer.vitals.idle > BEAT]
+        idle = [id for id in others if (peer := self._node.peers.get(id)) and peer.vitals.idle > BEAT]
         return f"the gradients of {state.names(self._pairing.missing or idle or others)}"
 
     def request(self, request: GradientRequest) -> None:
@@ -130,7 +130,7 @@ class Gradients:
 
     def tend(self) -> None:
         """After any change of members or connections, and every so often."""
-        state, own = self._view.state, self._own
+        state, own = self._node.state, self._own
         if state and state.started and not self._started:
             self._started = True
             self._pairing.expect(state.trainers if self.exact else ())
@@ -145,13 +145,13 @@ class Gradients:
             self._start(own)
         if self._out is not None and self._out != ways:
             self._withdraw()
-        for id in [id for id in self._held if id != self._view.me.id and id not in self._sessions]:
+        for id in [id for id in self._held if id != self._node.me.id and id not in self._sessions]:
             self._sum_without(self._held.pop(id))
         self._lead()
 
     def _ways(self) -> dict[Id, Session | None]:
         """The owners within reach, with the leader first."""
-        state, me = self._view.state, self._view.me.id
+        state, me = self._node.state, self._node.me.id
         if state is None or me not in state.members:
             return {}
         owners = sorted(state.owners, key=lambda id: id != state.coordinator)
@@ -161,7 +161,7 @@ class Gradients:
         return hash((*ways, self._values))
 
     def _send(self, to: Id, message: wire.Gradients) -> None:
-        if to == self._view.me.id:
+        if to == self._node.me.id:
             self.receive(to, message)
         elif session := self._sessions.get(to):
             session.send(message)
@@ -242,12 +242,12 @@ class Gradients:
     # An owner's part.
 
     def _lead(self) -> None:
-        view, state, pairing, ways = self._view, self._view.state, self._pairing, self._ways()
-        if state is None or next(iter(ways), None) != view.me.id:
+        node, state, pairing, ways = self._node, self._node.state, self._pairing, self._ways()
+        if state is None or next(iter(ways), None) != node.me.id:
             pairing.missing = set()
             return
-        present = [id for id in state.trainers if id in view.peers]
-        exact = view.rules.timeouts.idle if self.exact else None
+        present = [id for id in state.trainers if id in node.peers]
+        exact = node.rules.timeouts.idle if self.exact else None
         for go in list(pairing.decide(present, self._layout(ways), time.monotonic(), exact)):
             for id in {*ways, *(share.island for share in go.shares)}:
                 self._send(id, go)
@@ -261,13 +261,13 @@ class Gradients:
 
     def _obey(self, go: Go) -> None:
         self._pairing.settle(go)
-        if self._view.state and self._view.me.id in self._view.state.owners:
+        if self._node.state and self._node.me.id in self._node.state.owners:
             known = [held for share in go.shares if (held := self._hold(share.island, share.serial))]
             for held in known:
                 held.go = go
             for held in known:
                 self._sum_without(held)
-        own, me = self._own, self._view.me.id
+        own, me = self._own, self._node.me.id
         if own and any((share.island, share.serial) == (me, own.ready.serial) for share in go.shares):
             own.go, own.moved_at = go, time.monotonic()
             if not (go.merges and own.lacking):

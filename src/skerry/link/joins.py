@@ -42,7 +42,7 @@ class Joins:
             return await self._fetch_state(job.donor)
         while (weights := await self._offer_of(job.donor)) is None:
             await asyncio.sleep(RETRY_SECONDS)
-        state, me = weights.state, self._node.view.me.id
+        state, me = weights.state, self._node.me.id
         self._serial += 1
         self._fetched = asyncio.get_running_loop().create_future()
         rounds = (state.round, state.last_round(me), state.restored_at) if state else (0, 0, 0)
@@ -61,14 +61,14 @@ class Joins:
             self._fetched.set_result(news.whole)
 
     async def begin(self, state: State, from_the_start: bool) -> None:
-        start, view = self._start, self._node.view
+        start, node = self._start, self._node
         # Its own checkpoint serves an island better than another's state, unless it is over a round old.
-        every = view.rules.every
+        every = node.rules.every
         overruled = start.position.foreign(state.position) or start.resumed > state.clock + every
         late = overruled or state.clock > start.resumed + (every if start.resumed else 0)
         self._needs_state.set_result(late)
         donor = await self._find_state_donor(state) if late and start.has_state else None
-        positions = state.positions.get(view.me.index, ()) if view.me.index is not None else ()
+        positions = state.positions.get(node.me.index, ()) if node.me.index is not None else ()
         resumed = state.resumed if from_the_start else 0 if overruled else start.resumed
         under_way = not from_the_start and state.clock > state.resumed + every
         await self._orders.give(local.Begin(late, resumed, positions, donor, overruled, under_way)).wait()
@@ -83,14 +83,14 @@ class Joins:
         """Answers a joiner that asks for the weights, the objects in `state`, or the run's state alone."""
         if isinstance(key, wire.PutOutState):
             return b"" if await self._serve_state() else None
-        view, orders = self._node.view, self._orders
+        node, orders = self._node, self._orders
         if isinstance(key, wire.RunState):
-            return msgspec.msgpack.encode(view.state) if view.state else None
-        if self._node.fetching or not orders.whole or orders.abandoning or (view.state and not orders.state):
+            return msgspec.msgpack.encode(node.state) if node.state else None
+        if self._node.fetching or not orders.whole or orders.abandoning or (node.state and not orders.state):
             return None
-        members = [id for id in orders.state.trainers if id in view.peers] if orders.state else []
+        members = [id for id in orders.state.trainers if id in node.peers] if orders.state else []
         others = [id for id in members if id != key.joiner]
-        frozen_from = view.me.id if view.me.trains else next(iter(others), self._donor)
+        frozen_from = node.me.id if node.me.trains else next(iter(others), self._donor)
         return msgspec.msgpack.encode(_Weights(orders.state, frozen_from))
 
     async def _fetch_state(self, donor: Id) -> None:
@@ -101,16 +101,16 @@ class Joins:
 
     async def _offer_of(self, donor: Id) -> _Weights | None:
         """None until the donor's ranks have caught up with this node."""
-        if (data := (await self._reads.read(donor, wire.WhichWeights(self._node.view.me.id))).data) is None:
+        if (data := (await self._reads.read(donor, wire.WhichWeights(self._node.me.id))).data) is None:
             return None
         weights, mine = msgspec.msgpack.decode(data, type=_Weights), self._node.state
         return None if mine and (weights.state is None or weights.state.index < mine.index) else weights
 
     async def _find_state_donor(self, state: State, first: Id = 0) -> Id | None:
-        view = self._node.view
-        steps = {id: peer.vitals.steps for id, peer in view.peers.items()}
+        node = self._node
+        steps = {id: peer.vitals.steps for id, peer in node.peers.items()}
         for id in sorted(state.trainers, key=lambda id: (id != first, -steps.get(id, -1))):
-            if id != view.me.id and (await self._reads.read(id, wire.PutOutState())).data is not None:
+            if id != node.me.id and (await self._reads.read(id, wire.PutOutState())).data is not None:
                 return id
         log.warning("No island could give its `state`, so this island's optimizer goes on from its own.")
         return None

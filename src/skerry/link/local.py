@@ -13,9 +13,9 @@ from skerry.link.wire import Read, Reply
 from skerry.protocol import pairing
 from skerry.protocol.messages import Digest, Offer, Saved, Stage
 from skerry.protocol.position import NOWHERE, Position
+from skerry.protocol.rules import Timeouts
 from skerry.protocol.state import UNFITTED, Id, Key, Schedule
 from skerry.protocol.status import Metrics, Status
-from skerry.protocol.timeouts import Timeouts
 
 HEADER = 8
 

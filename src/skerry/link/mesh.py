@@ -74,9 +74,9 @@ class Mesh:
 
     def tend(self) -> None:
         """Drops silent peers, and calls members that should be connected."""
-        view, state, now = self._node.view, self._node.state, time.monotonic()
+        state, now = self._node.state, time.monotonic()
         for session in list(self.sessions.values()):
-            if now - session.heard_at > view.rules.timeouts.silence:
+            if now - session.heard_at > self._node.rules.timeouts.silence:
                 session.close("it fell silent")
             elif state and state.coordinator == self._me.id and session.candidate and not self._me.relays:
                 self._link.spawn(self._probe(session, session.candidate))
@@ -115,7 +115,7 @@ class Mesh:
 
     @property
     def _me(self) -> Island:
-        return self._node.view.me
+        return self._node.me
 
     @property
     def _title(self) -> str | None:
@@ -159,7 +159,7 @@ class Mesh:
         if is_loopback(host.strip("[]")) and port.isdecimal():
             address = join_address(self._run.host, int(port))  # It is on the host where the run began.
         # When each can call the other, the smaller id goes first.
-        if self._me.id > id and self._me.id in self._node.view.addresses:
+        if self._me.id > id and self._me.id in self._node.addresses:
             await asyncio.sleep(2 * REDIAL)
         if id not in self.sessions:
             with contextlib.suppress(Error):
@@ -195,7 +195,7 @@ class Mesh:
     async def _probe(self, session: Session, address: str) -> None:
         """Finds out whether a peer accepts connections, and so can own tensors and take over."""
         for _ in range(2):
-            if session.island.id in self._node.view.addresses or session.closed.is_set():
+            if session.island.id in self._node.addresses or session.closed.is_set():
                 return
             with contextlib.suppress(Error):
                 stream, answer = await dial(address, self._run.token, self._hello("probe", dialled=address))

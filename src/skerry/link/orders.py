@@ -98,14 +98,12 @@ class Orders:
         """The state that the ranks have reached."""
         self.whole = False
         """Their shared weights are all of that state, and so can be given to a joiner."""
-        self.digest: Digest | None = None
         self.backlog = 0
         """Bytes of committed steps that they have not taken."""
         self.ended = False
         self.dismissed_at: float | None = None
         self._abandoned: asyncio.Event | None = None
-        self._adopted: asyncio.Event | None = None
-        self._node, self._ranks, self._me = node, ranks, node.view.me.id
+        self._node, self._ranks, self._me = node, ranks, node.me.id
         self._queue: asyncio.Queue[tuple[local.Order, _Prelude, asyncio.Event]] = asyncio.Queue()
         # The ranks begin by saying that they have taken none, with the hash of their own weights.
         self._untaken: deque[tuple[State | None, int, asyncio.Event]] = deque([(None, 0, asyncio.Event())])
@@ -163,7 +161,7 @@ class Orders:
             return
         facts = (state.run, state.round, state.clock, len(state.trainers))
         member = self._me in state.members
-        self._adopted = self.give(
+        self.give(
             local.Adopt(*facts, job.incomplete, member, state.unfrozen, state.schedule, state.position), state
         )
         if member and self.state and state.save_at > self.state.index:
@@ -171,14 +169,9 @@ class Orders:
         self._conclude(state)
 
     def abandon(self) -> asyncio.Event:
-        self.state = self.digest = None
+        self.state = None
         self._abandoned = self.give(local.Abandon())
         return self._abandoned
-
-    @property
-    def adopting(self) -> bool:
-        """The ranks have yet to take up the state that the node has fetched."""
-        return self._adopted is not None and not self._adopted.is_set()
 
     @property
     def abandoning(self) -> bool:
@@ -199,13 +192,13 @@ class Orders:
             total = sum(digest.value for digest in digests) % 2**64
             damaged = any(digest.damaged for digest in digests)
             averages = sum(digest.averages for digest in digests) % 2**64
-            self.digest = Digest(self.state.round, total, damaged, averages) if self.whole else None
-            self._node.applied(self.state.index, self.digest)
+            digest = Digest(self.state.round, total, damaged, averages) if self.whole else None
+            self._node.applied(self.state.index, digest)
 
     def _conclude(self, state: State) -> None:
-        evicted = self._node.view.me.name in state.evicted
+        evicted = self._node.me.name in state.evicted
         if (evicted or state.stop_at) and self.dismissed_at is None:
-            self.dismissed_at = self._node.view.now
+            self.dismissed_at = time.monotonic()
             self.give(local.Obey("evict" if evicted else "stop", state.stop_at))
         if state.closed and not self.ended:
             self.ended = True

@@ -17,8 +17,8 @@ from skerry.link.payloads import FRAME, Tiles
 from skerry.link.session import UNASKED, WINDOW, Endpoint, Session, frames
 from skerry.link.wire import NOTHING, Read, Reply
 from skerry.log import log
+from skerry.protocol.node import Node
 from skerry.protocol.state import Id
-from skerry.protocol.view import View
 
 QUIET_SECONDS = 120.0
 """How long to wait with no answer at all: for a donor's ranks to reach the end of a step."""
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.2
 class Reads:
     def __init__(
         self,
-        view: View,
+        node: Node,
         endpoint: Endpoint,
         ranks: list[Rank],
         answer: Callable[[wire.Key], Awaitable[bytes | None]],
@@ -36,7 +36,7 @@ class Reads:
         """`answer` gives what the link itself has under a key."""
         self.moved_at = 0.0
         """When a reply last brought data from a rank."""
-        self._view, self._endpoint, self._ranks, self._answer = view, endpoint, ranks, answer
+        self._node, self._endpoint, self._ranks, self._answer = node, endpoint, ranks, answer
         self._window, self._pending, self._received = asyncio.Semaphore(WINDOW), 0, 0
         self._given_up = asyncio.get_running_loop().create_future()
         self._resumed: Session | None = None
@@ -50,7 +50,7 @@ class Reads:
         given_up, self._pending = self._given_up, self._pending + 1
         try:
             async with self._window:
-                reply = await self._persist(target or self._view.me.id, key, given_up)
+                reply = await self._persist(target or self._node.me.id, key, given_up)
         finally:
             self._pending -= 1
         if isinstance(key, wire.OfRank) and reply.data:
@@ -68,7 +68,7 @@ class Reads:
 
     async def serve(self, session: Session, read: Read) -> Reply:
         """An island's read goes one hop further at most."""
-        if read.target in (0, self._view.me.id):
+        if read.target in (0, self._node.me.id):
             return await self._here(read.key)
         way = self._endpoint.sessions.get(read.target) if session.island.id else self._way_to(read.target)
         return await way.read(read.target, read.key) if way else NOTHING
@@ -108,10 +108,10 @@ class Reads:
         return NOTHING
 
     async def _persist(self, target: Id, key: wire.Key, given_up: asyncio.Future[None]) -> Reply:
-        if target == self._view.me.id:
+        if target == self._node.me.id:
             return await self._here(key)
         asked_at = seen_at = time.monotonic()
-        used, reply, patience = None, None, 2 * self._view.rules.timeouts.silence
+        used, reply, patience = None, None, 2 * self._node.rules.timeouts.silence
         while not given_up.done():
             now = time.monotonic()
             if reply and used and reply.done() and (reply.result().data or not used.closed.is_set()):
@@ -130,8 +130,8 @@ class Reads:
         return NOTHING
 
     def _way_to(self, target: Id) -> Session | None:
-        state, sessions = self._view.state, self._endpoint.sessions
-        hubs = (id for id, peer in self._view.peers.items() if not peer.island.trains)
+        state, sessions = self._node.state, self._endpoint.sessions
+        hubs = (id for id, peer in self._node.peers.items() if not peer.island.trains)
         ways = (target, *([state.coordinator] if state else []))
         return next(filter(None, map(sessions.get, ways)), None) or next(
             filter(None, map(sessions.get, hubs)), None

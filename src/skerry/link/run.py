@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from skerry.errors import SetupError
 from skerry.link import invitation, tokens
+from skerry.protocol.rules import Timeouts
 from skerry.protocol.state import MAX_ISLANDS
-from skerry.protocol.timeouts import Timeouts
 from skerry.text import tidy
 from skerry.units import parse_rate
 

@@ -1,19 +1,20 @@
 """The log: keeps recent entries for islands and followers, and catches up from whoever is ahead."""
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from skerry.protocol import arrivals
 from skerry.protocol.actions import Adopt, Apply, Fetch, Refused
 from skerry.protocol.messages import Entries, GetEntries, Parts
+from skerry.protocol.rules import NEEDED_FACTOR
 from skerry.protocol.state import Entry, Id, State, advance
 from skerry.protocol.view import Peer, View
 
 BATCH_BYTES = 1 << 20
 BATCH_ENTRIES = 500
 MAX_ENTRIES = 1000
-NEEDED_FACTOR = 16
-"""How much more history is kept for a peer that still needs it, such as a joiner that fetches the weights."""
 ABSENCE_SECONDS = 60.0
 DONOR_GRACE = 3.0
 """Seconds for which a lost donor may come back and go on where it stopped."""
@@ -30,7 +31,7 @@ def _size(parts: Parts) -> int:
     return sum(part.size for part in parts)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class KeptRound:
     clock: int
     """The step that all the weights have reached after it."""
@@ -39,6 +40,18 @@ class KeptRound:
     """Bytes of all outer steps up to this one."""
     hash: int | None = None
     """Of the shared weights after it, once the ranks have said."""
+
+
+class Log(Protocol):
+    """What followers read of it."""
+
+    @property
+    def rounds(self) -> Mapping[int, KeptRound]: ...
+    @property
+    def followers(self) -> Mapping[Id, tuple[int, float]]: ...
+    @property
+    def first(self) -> int: ...
+    def crowded(self, after: int) -> bool: ...
 
 
 class History:
@@ -94,6 +107,10 @@ class History:
         if (self._repair or replaced) and not view.me.relays:
             self.fetching, self._donor_at = True, view.now
 
+    def hashed(self, round: int, hash: int) -> None:
+        if round in self.rounds:
+            self.rounds[round] = replace(self.rounds[round], hash=hash)
+
     def _trim(self) -> None:
         view, needs = self._view, self._needs
         for id, peer in view.peers.items():
@@ -113,7 +130,7 @@ class History:
             self._bytes -= _size(parts)
             if entry.round and self._first_index <= entry.index and len(self.rounds) > 1:
                 del self.rounds[self.first]
-                self.rounds[self.first].parts = ()
+                self.rounds[self.first] = replace(self.rounds[self.first], parts=())
 
     def adopt(self, state: State | None, incomplete: bool = False) -> None:
         view = self._view

@@ -1,9 +1,13 @@
 """One island's protocol core: events and time in, actions out.
 
 Events only record facts. `poll` then works out from the facts what is due, so no order of events is special.
+Nothing else changes a node: what it shows of itself can only be read.
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -11,12 +15,12 @@ from skerry.protocol import arrivals
 from skerry.protocol import messages as m
 from skerry.protocol.actions import Abandon, Action, Called, Refused, Split
 from skerry.protocol.arrivals import Witnesses
-from skerry.protocol.history import History
+from skerry.protocol.history import History, Log
 from skerry.protocol.planner import Planner
 from skerry.protocol.position import NOWHERE, Position
-from skerry.protocol.state import Id, Island, Key, State, found
-from skerry.protocol.timeouts import BEAT
-from skerry.protocol.view import Peer, Rules, View
+from skerry.protocol.rules import BEAT, Rules
+from skerry.protocol.state import Command, Id, Island, Key, State, found
+from skerry.protocol.view import Peer, View
 from skerry.protocol.voting import Proposer, Transfers, Voter
 
 METRICS_A_BEAT = 8
@@ -25,24 +29,46 @@ METRICS_A_BEAT = 8
 _NOT_RELAYED = "The run at this address began without a relay. Stop its islands first, or leave out --relay."
 
 
+@dataclass(frozen=True)
+class Condition:
+    """How the island's ranks are doing."""
+
+    stage: m.Stage = "training"
+    farewell: str = "it was told to stop, and handed in its work"
+    vitals: m.Vitals = field(default_factory=m.Vitals)
+    metrics: dict[str, float] = field(default_factory=dict)
+    overfull: bool = False
+    """They have so many rounds still to take that this node follows no more."""
+
+
+class Heard(Protocol):
+    """What a connected node, or this one, last said of itself."""
+
+    @property
+    def island(self) -> Island: ...
+    @property
+    def vitals(self) -> m.Vitals: ...
+    @property
+    def metrics(self) -> dict[str, float]: ...
+    @property
+    def saved(self) -> m.Saved | None: ...
+
+
 class Node:
     def __init__(self, me: Island, rules: Rules, now: float, remembered: tuple[m.Witness, ...] = ()) -> None:
-        self.view = View(me, rules, now)
-        self.view.own.witnesses = remembered
-        self.stage: m.Stage = "training"
-        self.farewell = "it was told to stop, and handed in its work"
-        self.overfull = False
-        """The ranks have so many rounds still to take that this node follows no more."""
+        self._view = View(me, rules, now)
+        self._view.own.witnesses = remembered
+        self._condition = Condition()
         self._serial = 0
         self._arrive(now)
 
     def _arrive(self, now: float) -> None:
-        self._transfers = Transfers(self.view)
-        self.history = History(self.view)
-        self._voter = Voter(self.view, self._transfers)
-        self._proposer = Proposer(self.view, self._voter, self._serial)
-        self._planner = Planner(self.view)
-        self._witnesses = Witnesses(self.view)
+        self._transfers = Transfers(self._view)
+        self._history = History(self._view)
+        self._voter = Voter(self._view, self._transfers)
+        self._proposer = Proposer(self._view, self._voter, self._serial)
+        self._planner = Planner(self._view)
+        self._witnesses = Witnesses(self._view)
         self._report = m.Report(0)
         self._digest: m.Digest | None = None
         self._seen: State | None = None
@@ -50,31 +76,93 @@ class Node:
         self._next_beat = now
 
     @property
+    def me(self) -> Island:
+        return self._view.me
+
+    @property
+    def rules(self) -> Rules:
+        return self._view.rules
+
+    @property
+    def condition(self) -> Condition:
+        return self._condition
+
+    @property
     def state(self) -> State | None:
-        return self.view.state
+        return self._view.state
+
+    @property
+    def log(self) -> Log:
+        return self._history
+
+    @property
+    def peers(self) -> Mapping[Id, Heard]:
+        return self._view.peers
+
+    @property
+    def addresses(self) -> Mapping[Id, str]:
+        return self._view.addresses
 
     @property
     def fetching(self) -> bool:
-        return self.history.fetching
+        return self._history.fetching
+
+    @property
+    def wake(self) -> float:
+        """When to poll again at the latest."""
+        return self._view.wake
+
+    def understood(self) -> bool:
+        """Whether the run's connected nodes have every entry that this one has."""
+        state, peers = self.state, self._view.peers.values()
+        return not state or all(peer.index >= state.index for peer in peers if peer.run == state.run)
+
+    def listening(self, now: float) -> None:
+        """Others could not have found this node any sooner."""
+        self._view.born = now
+
+    def configure(self, rules: Rules) -> None:
+        self._view.rules = rules
+
+    def tell(self, condition: Condition) -> None:
+        self._condition = condition
+        self._view.own.vitals, self._view.own.metrics = condition.vitals, condition.metrics
+
+    def saved(self, saved: m.Saved) -> None:
+        self._view.own.saved = saved
+
+    def command(self, command: Command) -> None:
+        """It stands until `withdraw`, when its client hangs up."""
+        self._view.commands.append(command)
+
+    def withdraw(self, command: Command) -> None:
+        self._view.commands.remove(command)
+
+    def follow(self, follower: Id, after: int, until: float) -> None:
+        """Keeps the rounds after that one for a follower, until that time."""
+        self._history.followers[follower] = (after, until)
+
+    def unfollow(self, follower: Id) -> None:
+        self._history.followers.pop(follower, None)
 
     def connected(self, island: Island, dialled: bool, now: float) -> None:
-        self.view.peers.pop(island.id, None)
-        self.view.peers[island.id] = Peer(island, now, dialled)
+        self._view.peers.pop(island.id, None)
+        self._view.peers[island.id] = Peer(island, now, dialled)
 
     def disconnected(self, id: Id) -> None:
-        if peer := self.view.peers.pop(id, None):
+        if peer := self._view.peers.pop(id, None):
             self._witnesses.parted(peer.island, self._voter.accepted is not None)
         if self.state is None or id not in self.state.members:
-            self.view.addresses.pop(id, None)
+            self._view.addresses.pop(id, None)
 
     def reachable(self, id: Id, address: str) -> None:
         """Somebody has connected to that node, which may be this one, at that address."""
-        self.view.addresses.setdefault(id, address)
+        self._view.addresses.setdefault(id, address)
 
     def met(self, name: str, position: Position) -> None:
         """An island of another run has greeted this one."""
         state = self.state
-        if state and position.supersedes(state.position) and self._may_abandon() and self.view.stalled():
+        if state and position.supersedes(state.position) and self._may_abandon() and self._view.stalled():
             self._abandon(state, f"{name} is in a run that has gone on from it")
 
     def offer(self, offer: m.Offer) -> None:
@@ -89,15 +177,17 @@ class Node:
 
     def unusable(self, round: int, island: Id, reason: str) -> None:
         if self.state:
-            self.view.send(self.state.coordinator, m.Unusable(round, island, reason))
+            self._view.send(self.state.coordinator, m.Unusable(round, island, reason))
 
     def applied(self, index: int, digest: m.Digest | None) -> None:
         """The ranks have taken that entry. They have no hash while some tiles are of later rounds."""
-        self.view.applied, self._digest = index, digest
+        self._view.applied, self._digest = index, digest
+        if digest and not digest.damaged:
+            self._history.hashed(digest.round, (digest.value - digest.averages) % 2**64)
 
     def fetched(self, donor: Id, state: State | None) -> None:
         """A donor's weights have arrived, with its state if it has one."""
-        history, mine, source = self.history, self.state, self._first_weights
+        history, mine, source = self._history, self.state, self._first_weights
         if donor != history.donor:
             return
         if state and (mine is None or (state.run == mine.run and state.index >= mine.index)):
@@ -110,11 +200,11 @@ class Node:
 
     def fetch_failed(self, donor: Id) -> None:
         """The fetch from that donor failed."""
-        if donor == self.history.donor:
-            self.history.donor = None
+        if donor == self._history.donor:
+            self._history.donor = None
 
     def receive(self, sender: Id, message: m.Message, now: float) -> None:
-        view, state = self.view, self.state
+        view, state = self._view, self.state
         view.now = now
         if (peer := view.peers.get(sender)) is None:
             return
@@ -152,16 +242,16 @@ class Node:
                     peer.index, peer.key = message.index, message.key
                 self._commit(state, message.key)
             case m.GetEntries():
-                self.history.serve(peer, message)
+                self._history.serve(peer, message)
             case m.Entries():
-                self.history.take_entries(peer, message, self._voter.accepted and self._voter.accepted[1:])
+                self._history.take_entries(peer, message, self._voter.accepted and self._voter.accepted[1:])
                 self._settle()
             case m.Refuse():
                 view.actions.append(Refused(message.reason))
 
     def poll(self, now: float) -> list[Action]:
-        """Everything that is due. Poll again after any event, and at `view.wake` at the latest."""
-        view = self.view
+        """Everything that is due. Poll again after any event, and at `wake` at the latest."""
+        view = self._view
         view.now, view.wake = now, float("inf")
         while True:
             before = self.state
@@ -177,7 +267,7 @@ class Node:
 
     def absent(self) -> list[str]:
         """The islands for lack of which no round can commit."""
-        view, state = self.view, self.state
+        view, state = self._view, self.state
         if state is None or state.closed:
             return []
         if state.coordinator in view.peers and (
@@ -189,9 +279,9 @@ class Node:
 
     def waiting(self) -> str | None:
         """Whom this node waits for, and why."""
-        view, state = self.view, self.state
-        if self.history.fetching:
-            donor = view.peers.get(self.history.donor or 0)
+        view, state = self._view, self.state
+        if self._history.fetching:
+            donor = view.peers.get(self._history.donor or 0)
             return f"the shared weights from {donor.island.name if donor else 'an island that has them'}"
         if state is None or not state.started:
             size = state.size if state else view.rules.founds
@@ -205,7 +295,7 @@ class Node:
             return f"{size} islands (GLOBAL_WORLD_SIZE); here so far: {', '.join(here) or 'none'}"
         if state.closed:
             return None
-        if self.overfull:
+        if self._condition.overfull:
             return f"{view.me.name} to take a step, and so the rounds that have piled up for it"
         coordinator = state.name(state.coordinator)
         if absent := self.absent():
@@ -222,7 +312,7 @@ class Node:
             return f"{', '.join(map(state.name, awaited))} to receive round {state.round + 1}"
         if state.coordinator == view.me.id:
             return self._planner.waiting
-        if self.stage in ("finishing", "finished"):
+        if self._condition.stage in ("finishing", "finished"):
             return "the other islands to call finish()"
         return (
             f"the coordinator, {coordinator}, to commit round {state.round + 1}"
@@ -231,24 +321,24 @@ class Node:
         )
 
     def _advance(self) -> None:
-        view, proposer = self.view, self._proposer
+        view, proposer = self._view, self._proposer
         arrivals.refuse_newcomers(view)
-        if not self.overfull:
-            self.history.poll()
+        if not self._condition.overfull:
+            self._history.poll()
         if (state := self.state) is None:
             return self._start_run()
         if self._may_abandon():
             if reason := arrivals.reason_to_abandon(view, state):
                 return self._abandon(state, reason)
-            if view.me.relays and self.history.outlived(state):
+            if view.me.relays and self._history.outlived(state):
                 return self._abandon(state, "every island has been restarted")
         if view.me.relays and not state.relayed:
             return view.actions.append(Refused(_NOT_RELAYED))
         self._send_report(state)
-        if self.history.fetching or self.overfull or state.closed:
+        if self._history.fetching or self._condition.overfull or state.closed:
             return
         self._transfers.poll(state)
-        behind = bool(self.history.ahead())
+        behind = bool(self._history.ahead())
         self._voter.poll(state, behind)
         behind = behind or bool(self._witnesses.unheard(state))
         proposer.seek_floor(state, behind)
@@ -264,11 +354,11 @@ class Node:
                     view.send(id, m.Commit(entry.index, entry.key))
 
     def _may_abandon(self) -> bool:
-        return not (self.fetching or self.overfull or self.history.ahead() or self.view.commands)
+        return not (self.fetching or self._condition.overfull or self._history.ahead() or self._view.commands)
 
     def _abandon(self, state: State, reason: str) -> None:
         """To the others this is a restart, from a checkpoint of that state."""
-        view = self.view
+        view = self._view
         view.me = replace(view.me, resumed=state.clock, position=state.position, deleted=NOWHERE)
         view.own = Peer(view.me, view.now, vitals=view.own.vitals, metrics=view.own.metrics)
         view.state, view.peers, view.abandoned = None, {view.me.id: view.own}, True
@@ -280,9 +370,9 @@ class Node:
 
     def _commit(self, state: State | None, key: Key) -> bool:
         accepted = self._voter.accepted
-        if state is None or accepted is None or accepted[1].key != key or self.history.fetching:
+        if state is None or accepted is None or accepted[1].key != key or self._history.fetching:
             return False
-        self.history.commit(state, accepted[1], accepted[2])
+        self._history.commit(state, accepted[1], accepted[2])
         self._settle()
         return True
 
@@ -296,38 +386,40 @@ class Node:
             self._transfers.committed(state)
 
     def _start_run(self) -> None:
-        history = self.history
-        if history.donor in self.view.peers or (source := arrivals.first_weights(self.view)) is None:
+        history = self._history
+        if history.donor in self._view.peers or (source := arrivals.first_weights(self._view)) is None:
             return
-        if source.id == self.view.me.id or self.view.me.relays:
+        if source.id == self._view.me.id or self._view.me.relays:
             self._found(source)
         else:
             self._first_weights = source
             history.fetch_from(source.id)
 
     def _found(self, source: Island) -> None:
-        view = self.view
+        view = self._view
         rules = view.rules
         state = found(view.me, source, rules.founds or 1, rules.fragments, rules.every, self._serial)
-        self.history.adopt(state)
+        self._history.adopt(state)
         self._settle()
 
     def _send_report(self, state: State) -> None:
-        view, fetching = self.view, self.history.fetching or self.overfull
-        if self.history.fetching:
+        view, fetching = self._view, self._history.fetching or self._condition.overfull
+        if self._history.fetching:
             self._digest = None
         level = (peer for peer in view.peers.values() if peer.index == state.index and peer.run == state.run)
         report = m.Report(
             self._report.serial,
-            self.stage,
+            self._condition.stage,
             self._transfers.offer,
             tuple(id for id in state.members if id not in view.peers),
             state.index,
             self._digest,
-            wants_to_join=view.me.id not in state.members and not fetching and self.stage != "left",
+            wants_to_join=view.me.id not in state.members
+            and not fetching
+            and self._condition.stage != "left",
             fetching=fetching,
             forked_at=state.index if any(peer.key != state.key for peer in level) else None,
-            farewell=self.farewell if self.stage == "left" else "",
+            farewell=self._condition.farewell if self._condition.stage == "left" else "",
             commands=view.pending(state),
         )
         if report != self._report:
@@ -338,7 +430,7 @@ class Node:
                 view.send(id, self._report)
 
     def _beat(self) -> None:
-        view, state = self.view, self.state
+        view, state = self._view, self.state
         if view.now >= self._next_beat:
             self._next_beat = view.now + BEAT
         view.reached(self._next_beat)
@@ -356,7 +448,7 @@ class Node:
             beat.saved,
             beat.stalled and beat.position,
             None if state else beat.position,
-            self.stage,
+            self._condition.stage,
             state and (state.coordinator, state.closed, state.restored_at),
         )
         # The more peers, the less often each hears the metrics, so that their traffic does not grow.

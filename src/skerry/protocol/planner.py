@@ -1,11 +1,11 @@
 """What the coordinator proposes next, and whom it waits for."""
 
 from skerry.protocol.messages import Call, Offer, Report, Unusable
+from skerry.protocol.rules import BEAT
 from skerry.protocol.schedule import Fitter
 from skerry.protocol.screening import WILD, Hashes, Shares, Symptoms, screen
 from skerry.protocol.state import MAX_ISLANDS, Change, Command, Contribution, Entry, Id, Island, Round, State
 from skerry.protocol.status import Kind
-from skerry.protocol.timeouts import BEAT
 from skerry.protocol.view import View
 
 CALL_AFTER = 0.03

@@ -7,22 +7,8 @@ from dataclasses import dataclass, field
 from skerry.protocol.actions import Action, Send
 from skerry.protocol.messages import Message, Part, Prepare, Propose, Report, Saved, Vitals, Witness
 from skerry.protocol.position import NOWHERE, Position
+from skerry.protocol.rules import Rules
 from skerry.protocol.state import Command, Id, Island, Key, State
-from skerry.protocol.timeouts import Timeouts
-
-
-@dataclass(frozen=True)
-class Rules:
-    fragments: int = 1
-    every: int = 1
-    adapts: bool = False
-    """The schedule is to be fitted."""
-    founds: int | None = None
-    """On the node that may start the run: how many islands it waits for."""
-    lockstep: bool = False
-    """Rounds wait for every island to reach the round's end by itself."""
-    history_bytes: int = 4 << 20
-    timeouts: Timeouts = field(default_factory=Timeouts)
 
 
 @dataclass(slots=True, eq=False)

@@ -25,8 +25,8 @@ def _plant(kind, argument):
         state, name = self.node.state, type(message).__name__
         # Every member must have trained: a death in the middle of an admission can leave no majority.
         armed = not sprung and state and len(state.owners) >= argument
-        armed = armed and self.node.view.me.id in state.members and all(map(state.last_round, state.members))
-        armed = armed and len(self.node.view.peers) >= argument
+        armed = armed and self.node.me.id in state.members and all(map(state.last_round, state.members))
+        armed = armed and len(self.node.peers) >= argument
         in_round = armed and self.node._transfers.offer is not None
         if armed and name == "Apply" and kind == "garble":
             # A change of owners makes shares void, so it goes on until one has been opened.

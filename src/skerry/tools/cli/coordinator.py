@@ -7,7 +7,7 @@ from skerry.link import local
 from skerry.link.client import prepare_grpc
 from skerry.link.run import read_run
 from skerry.log import log
-from skerry.protocol.timeouts import Timeouts
+from skerry.protocol.rules import Timeouts
 from skerry.tools.cli.options import Switch
 
 

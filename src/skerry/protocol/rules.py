@@ -1,4 +1,4 @@
-"""How long an island waits, and for what."""
+"""What a node goes by: the run's settings, and how long it waits for what."""
 
 from dataclasses import dataclass, fields
 
@@ -6,6 +6,8 @@ from skerry.errors import SetupError
 
 BEAT = 1.5
 """Seconds between signs of life on a connection."""
+NEEDED_FACTOR = 16
+"""Times `history_bytes`, while a peer still needs that history, such as a joiner that fetches the weights."""
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,17 @@ class Timeouts:
             value, least = getattr(self, field.name), 2 * BEAT if field.name in ("silence", "idle") else 0
             if isinstance(value, bool) or not isinstance(value, int | float) or not value >= least:
                 raise SetupError(f"Timeouts.{field.name} is {value!r}. Give a number, {least} or more.")
+
+
+@dataclass(frozen=True)
+class Rules:
+    fragments: int = 1
+    every: int = 1
+    adapts: bool = False
+    """The schedule is to be fitted."""
+    founds: int | None = None
+    """On the node that may start the run: how many islands it waits for."""
+    lockstep: bool = False
+    """Rounds wait for every island to reach the round's end by itself."""
+    history_bytes: int = 4 << 20
+    timeouts: Timeouts = Timeouts()
