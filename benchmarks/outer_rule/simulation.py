@@ -9,6 +9,8 @@ from skerry.link import local
 from skerry.outer.method import DEFAULT_EVERY, Method, are_defaults
 from skerry.outer.rule import closing_bits
 from skerry.protocol.messages import Offer
+from skerry.protocol.schedule import interval
+from skerry.protocol.shares import LEADING, Lead
 from skerry.protocol.state import UNFITTED
 from skerry.tensors.model import Model
 from skerry.tensors.ranks import Ranks
@@ -27,6 +29,7 @@ class Islands:
         self._plan, self._schedule = self._replicas[0].plan, schedule
         self._settings = self._plan.among(len(models), schedule)
         self._late, self._round, self._in_flight, self._clock = late * self._settings.overlap, 0, None, 0
+        self._lead, self._offered_at = Lead(), defaultdict(int)
         self.exchanges = bool(schedule.gradients or self._plan.method.gradients)
         self._gradients = [
             Gradients(replica.plan, model, Ranks(), replica.shared.live())
@@ -43,8 +46,7 @@ class Islands:
     def step(self):
         self.steps += 1
         self._land()
-        count, every = self._plan.run_spec.fragments, self._settings.every
-        due = every * (self._round % count + 1) // count - every * (self._round % count) // count
+        due = interval(self._settings.every, self._plan.run_spec.fragments, self._round)
         if not self._in_flight and self.steps >= self._clock + due:
             self._in_flight = (self.steps + self._late, self._merge(last=False))
         self._land()
@@ -62,28 +64,33 @@ class Islands:
             replica.shared.rebase(0.0)
 
     def _merge(self, last):
-        count, self._round = len(self._replicas), self._round + 1
-        known = (self._round, self.steps, count, count, last, self._schedule)
-        facts = local.Facts((0, self._round), *known, plain=self.exchanges)
-        fragment = (self._round - 1) % self._plan.run_spec.fragments
+        count, self._round, spec = len(self._replicas), self._round + 1, self._plan.run_spec
+        fragment, leader = (self._round - 1) % spec.fragments, None
         bits = closing_bits(self._settings) if last else self._settings.bits
         updates = [replica.shared.encode(fragment, bits) for replica in self._replicas]
-        tiles = defaultdict(lambda: [(1, []) for _ in updates])
+        offer = Offer(self._round, self.steps, self.steps - self._offered_at[fragment], 1, 0.0)
+        sent = [list(update.requests(offer)) for update in updates]
+        if spec.adapts and not (self.exchanges or spec.mostly_frozen()):
+            offers = {place: own[-1].offer for place, own in enumerate(sent)}
+            turn = (self.steps - self._clock) * spec.fragments
+            leader = self._lead.choose(offers, turn, self.steps, 0, range(count * last))
+        known = (self._round, self.steps, count, count, last, self._schedule)
+        facts = local.Facts((0, self._round), *known, plain=self.exchanges or leader is not None)
+        tiles = defaultdict(lambda: [(LEADING if place == leader else 1, []) for place in range(count)])
         size = 0.0
-        for place, update in enumerate(updates):
-            *pieces, _ = update.requests(Offer(self._round, self.steps, 1, 1, 0.0))
+        for place, (*pieces, _) in enumerate(sent):
             for encoded in pieces:
                 tiles[encoded.piece.tile][place][1].append(encoded.piece.data)
                 size += len(encoded.piece.data) / count
         steps = [self._replicas[0].work(local.Merge(facts, *tile)).piece for tile in tiles.items()]
         self.sent += (size + sum(len(piece.data) for piece in steps)) * (count - 1) / count
-        self._clock = self.steps
-        return facts, updates, steps
+        self._clock = self._offered_at[fragment] = self.steps
+        return facts, updates, steps, leader
 
-    def _apply(self, facts, updates, steps):
-        order = local.Step(facts.round, facts.clock, facts.islands, True, False, False, False, False)
-        for replica, update in zip(self._replicas, updates, strict=True):
+    def _apply(self, facts, updates, steps, leader):
+        for place, (replica, update) in enumerate(zip(self._replicas, updates, strict=True)):
             for piece in steps:
                 replica.work(local.Stepped(facts, piece))
-            replica.advance(order, update.codes)
+            known = (facts.round, facts.clock, facts.islands)
+            replica.advance(local.Step(*known, True, place == leader, False, False, False), update.codes)
         self._in_flight = None

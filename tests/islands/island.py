@@ -22,6 +22,7 @@ DEFAULTS = {
     "width": 65,
     "depth": 1,
     "every": 10,
+    "lr": None,
     "pace": 0.02,
     "total": 10**9,
     "stop_file": None,
@@ -116,7 +117,7 @@ def main(settings):
     model = build(settings.width, settings.depth).to(world.device)
     model[2].requires_grad_(not settings.frozen)
     model = wrap(model, settings.wrap)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=min(3e-3, 0.3 / settings.width))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=settings.lr or min(3e-3, 0.3 / settings.width))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 200))
     order = world.sampler(inputs) if settings.own_batches else range(len(inputs))
     batches = torch.utils.data.BatchSampler(order, 32, drop_last=True)
@@ -181,10 +182,14 @@ def main(settings):
             time.sleep(0.05)
     if settings.save:
         torch.save(diloco.state_dict(), settings.save)
+    own = [] if settings.wrap else [weight.detach().clone() for weight in model.parameters()]
     diloco.finish()
     result = {"hash": digest(model), "steps": diloco.steps, "taken": taken, "began": began}
     with torch.no_grad():
         result["loss"] = nn.functional.mse_loss(model(inputs[:2000]), targets[:2000]).item()
+        result["moved"] = [
+            float((new - old).norm() / old.norm()) for new, old in zip(model.parameters(), own, strict=False)
+        ]
     status = diloco.status()
     result |= {"busy": status.me.busy, "rounds": status.round, "schedule": scheduler.last_epoch}
     result["device"] = world.device.type

@@ -49,6 +49,16 @@ def test_rounds_lengthen_on_a_link_that_is_too_slow(network, tmp_path):
     assert islands[0].output.count("rounds now last") == 1
 
 
+def test_islands_that_grew_apart_in_a_short_run_on_a_slow_link_end_with_one_islands_model(network, tmp_path):
+    job = Job(
+        network(2, mbit=0.5), 2, tmp_path, every=None, total=100, width=200, depth=4, lr=0.01, pace=0.005
+    )
+    islands = [job.start(index, env={"SKERRY_MAX_RATE": "50kbit"}) for index in range(2)]
+    leader, follower = agree(islands, below=1)
+    assert "island-0: merges are too rare" in islands[1].output
+    assert max(leader["moved"]) < 0.15 and max(follower["moved"]) > 0.5
+
+
 def test_the_defaults_merge_often_where_only_a_coordinator_merges(network, tmp_path):
     hosts = network(3)
     job = Job(hosts, 2, tmp_path, every=None, width=96, depth=4, pace=0.4).star()

@@ -4,6 +4,7 @@ import sysconfig
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 
 from benchmarks.outer_rule.run import simulate
@@ -38,3 +39,14 @@ def test_a_short_run_gains_from_a_second_island_by_short_rounds_and_more_by_grad
     rounds, gradients = (run(replace(case, settings=f"fitted={every}"), *work) for every in (12, 1))
     assert share(rounds, lone, ddp) > 0.5
     assert share(gradients, lone, ddp) > 0.85
+
+
+@pytest.mark.parametrize(("optimizer", "lr"), [("muon", 0.016), ("adamw", 0.004)])
+def test_a_run_with_time_for_a_turn_or_two_ends_no_worse_than_one_island(optimizer, lr):
+    work = Shape("llama", layers=2, heads=3, kv_heads=3, width=72, hidden=128, context=16), python_source()
+    case = Case("code", "skerry", lr=lr, steps=120, batch=8, optimizer=optimizer)
+    lone = loss(run(replace(case, method="lone"), *work))
+    assert loss(run(replace(case, settings="fitted=160"), *work)) < 1.003 * lone
+    assert (
+        loss(run(replace(case, settings="every=160"), *work)) > 1.01 * lone
+    )  # A given length gets the mean.

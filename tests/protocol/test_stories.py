@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from skerry.protocol.messages import Offer
 from skerry.protocol.screening import screen
+from skerry.protocol.shares import Lead
 from skerry.protocol.state import Command, Contribution, Entry, Island, Round, advance, found
 from tests.protocol.simulator import World
 
@@ -197,6 +198,30 @@ def test_an_island_that_barely_learns_does_not_have_the_other_reset(small):
     first = screen(offers((10, small), (10, 1.0), weights=5.0), 0, 10, partial=False)
     assert (first.bad, list(first.doubted), first.norm) == ({}, [1], 1)
     assert not screen(offers((10, small), (10, 1.0)), first.norm, 10, partial=False).bad
+
+
+@pytest.mark.parametrize(
+    ("updates", "clock", "more", "leader"),
+    [
+        ([(100, 2.0), (100, 2.0)], 100, {}, 0),
+        ([(100, 2.0), (150, 2.0)], 150, {}, 1),  # It has done more.
+        ([(100, 0.1), (100, 0.1)], 100, {}, None),  # A fine-tune.
+        ([(20, 2.0), (20, 2.0)], 20, {}, None),
+        ([(100, 2.0), (100, 2.0)], 400, {}, None),
+        ([(10, 2.0), (900, 2.0)], 1000, {}, None),  # One was cut off.
+        ([(64, 2.0), (64, 2.0)], 64, {"exchanged": True}, None),
+    ],
+)
+def test_one_island_leads_only_where_all_are_remade_in_the_long_turns_of_a_young_run(
+    updates, clock, more, leader
+):
+    assert Lead().choose(offers(*updates, weights=1.0, **more), 0, clock, 0, ()) == leader
+
+
+def test_a_lead_lasts_through_the_last_turn_but_not_while_another_island_trains_on():
+    lead, rest = Lead(), {1: Offer(1, 100, 5, 5, 0.1, weights=1.0)}
+    assert lead.choose(offers((100, 2.0), (100, 2.0), weights=1.0), 0, 100, 0, ()) == 0
+    assert [lead.choose(rest, 0, clock, 0, [0]) for clock in (100, 110, 200)] == [0, 0, None]
 
 
 def fates(sizes, others, usual=1e-4):

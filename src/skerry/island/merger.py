@@ -6,7 +6,7 @@ All its state and arithmetic are the host's, but for the matrix products of flat
 
 import math
 import threading
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -112,11 +112,8 @@ class TileMerger:
             for index, tile in enumerate(self._plan.tiles)
             if tile.merger == self._rank and tile.spec.kind == "trainable" and index not in self.momentum
         }
-        sizes = Counter[str]()
-        for tile in self._plan.tiles:
-            sizes[tile.spec.kind] += tile.box.numel
-        # What adapters learn is only a nudge to the frozen model, however far they move themselves.
-        self._adapts_frozen = sizes["frozen"] + self._plan.run_spec.quantised > sizes["trainable"]
+        spec, merged = self._plan.run_spec, (tile for tile in self._plan.tiles if tile.fragment is not None)
+        self._adapts_frozen = spec.mostly_frozen(sum(tile.box.numel for tile in merged) - spec.numel)
         with self.lock:
             self.rounds, self.momentum = self.rounds | dict.fromkeys(new, 0), self.momentum | new
 

@@ -29,7 +29,7 @@ from skerry.log import log, printable
 from skerry.outer.rule import closing_bits
 from skerry.protocol.messages import Costs, Offer, Stage
 from skerry.protocol.position import NOWHERE, Position
-from skerry.protocol.schedule import longest
+from skerry.protocol.schedule import interval, longest
 from skerry.protocol.state import UNFITTED, Schedule
 from skerry.tensors.model import Model
 from skerry.tensors.ranks import Ranks
@@ -210,10 +210,7 @@ class Rounds:
         return self._islands > 1 and self.joining.member and self._replica.whole and not self.end
 
     def _interval(self, ahead: int = 0, every: int = 0) -> int:
-        """Steps before the next round. A turn through all the fragments takes `every`."""
-        every, count = every or self._settings.every, self._fragments
-        fragment = (self._replica.round + ahead) % count
-        return every * (fragment + 1) // count - every * fragment // count
+        return interval(every or self._settings.every, self._fragments, self._replica.round + ahead)
 
     def _longest(self) -> int:
         """Fitted rounds that take longer than meant are no trouble, up to this many steps a turn."""

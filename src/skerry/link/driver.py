@@ -143,6 +143,7 @@ class Driver:
             fragments=run_spec.fragments,
             every=run_spec.every,
             adapts=run_spec.adapts,
+            may_lead=run_spec.adapts and not run_spec.mostly_frozen(),
             lockstep=not run_spec.method.get("overlap"),
         )
         node.configure(rules)

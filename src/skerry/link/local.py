@@ -188,6 +188,7 @@ class Step(_Local, frozen=True):
     """How many train in the run."""
     included: bool
     alone: bool
+    """The shared weights follow this island's model, which stays as it is."""
     reset: bool
     away: bool
     """This island was no member."""

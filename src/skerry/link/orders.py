@@ -141,7 +141,7 @@ class Orders:
                 round.clock,
                 len(after.trainers),
                 included=any(work.island == me for work in round.work),
-                alone=before.trainers == [me],
+                alone=before.trainers == [me] or round.leader == me,
                 reset=any((id, kind) == (me, "reset") for id, kind, _ in round.notes),
                 away=me not in before.members,
                 restore=round.restore,

@@ -79,6 +79,13 @@ class RunSpec(Struct, frozen=True, dict=True):
     def numel(self) -> int:
         return sum(spec.numel for spec in self.tensors if spec.kind != "frozen")
 
+    def mostly_frozen(self, unfrozen: int = 0) -> bool:
+        """As under LoRA. What adapters learn is only a nudge, however far they move themselves."""
+        sizes = {
+            kind: sum(s.numel for s in self.tensors if s.kind == kind) for kind in ("frozen", "trainable")
+        }
+        return sizes["frozen"] + self.quantised - unfrozen > sizes["trainable"] + unfrozen
+
     def difference(self, run: "RunSpec") -> str | None:
         """The first way in which this island differs from the run."""
         for key in sorted({*self.signature, *run.signature}):

@@ -21,7 +21,7 @@ from skerry.protocol.position import NOWHERE, Position
 from skerry.protocol.state import Command, Count, Id, Island, Text
 from skerry.protocol.status import Status
 
-VERSION = 7
+VERSION = 8
 """Covers the greeting, the messages, the codec's bytes and the arithmetic that applies a step."""
 SERVICE, METHOD = "skerry.Link", "Lane"
 MAX_FRAME = 16 << 20

@@ -1,5 +1,6 @@
 """The settings that decide how updates are compressed and merged."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -86,6 +87,7 @@ def are_defaults(every: int | None, method: Method | None) -> bool:
     return every is None and method in (None, Method(), Method(gradients=False))
 
 
+@functools.lru_cache(16)
 def settle(every: int | None, method: Method, islands: int = 2, schedule: Schedule = UNFITTED) -> Settings:
     """Shorter rounds take smaller outer steps, with more momentum."""
     if not are_defaults(None, method):

@@ -3,8 +3,20 @@
 from skerry.protocol.messages import Call, Offer, Report, Unusable
 from skerry.protocol.rules import BEAT
 from skerry.protocol.schedule import Fitter
-from skerry.protocol.screening import WILD, Hashes, Shares, Symptoms, screen
-from skerry.protocol.state import MAX_ISLANDS, Change, Command, Contribution, Entry, Id, Island, Round, State
+from skerry.protocol.screening import WILD, Hashes, Symptoms, screen
+from skerry.protocol.shares import LEADING, LEADS, Lead, Shares
+from skerry.protocol.state import (
+    MAX_ISLANDS,
+    Change,
+    Command,
+    Contribution,
+    Entry,
+    Id,
+    Island,
+    Round,
+    State,
+    listed,
+)
 from skerry.protocol.status import Kind
 from skerry.protocol.view import View
 
@@ -31,7 +43,7 @@ class Planner:
         self._lost_at = -float("inf")
         self._late: dict[Id, tuple[int, int]] = {}
         """How often each island was too late though it trains, and for which round last."""
-        self._symptoms, self._shares, self._fitter = Symptoms(), Shares(), Fitter()
+        self._symptoms, self._shares, self._lead, self._fitter = Symptoms(), Shares(), Lead(), Fitter()
         self._spans: dict[int, int] = {}
         """The steps that the last updates of each fragment held."""
         self.hashes = Hashes()
@@ -155,7 +167,7 @@ class Planner:
             return False
         joining = [p for id, p in view.peers.items() if id not in state.members and p.run in ("", state.run)]
         if joining:
-            self.waiting = f"{_names([peer.island for peer in joining])} to finish joining"
+            self.waiting = f"{listed(peer.island.name for peer in joining)} to finish joining"
             return False
         holders = [id for id, member in state.members.items() if not member.island.relays]
         digests = {(d.round, d.value) if (d := self._report(id).digest) else (-1, 0) for id in holders}
@@ -176,7 +188,7 @@ class Planner:
         # An island that has stopped training hands its work to the others' rounds, rather than hurry them.
         if not offers or (active and not any(id in offers for id in active)):
             if any(report.stage != "training" for report in reports.values()) and active:
-                self.waiting = f"{_names([state.members[id].island for id in active])} to call finish()"
+                self.waiting = f"{state.names(active)} to call finish()"
             return None
         for id, offer in offers.items():
             if offer.unfrozen:
@@ -191,7 +203,7 @@ class Planner:
             return self._restore(state, {id: offers[id] for id in saved}, active, self._opened[1])
         late = [id for id in reports if id not in offers and self._await(id, number, self._opened[1])]
         if late:
-            self.waiting = f"the update of {_names([state.members[id].island for id in late])}"
+            self.waiting = f"the update of {state.names(late)}"
             return None
         return self._compose(state, offers, active)
 
@@ -203,7 +215,7 @@ class Planner:
         offer, others = offers[newest], [id for id in active if id not in offers]
         lags = (self._patience(id) + view.rules.every * view.peers[id].vitals.step_seconds for id in others)
         if offer.loaded.length <= state.position.length and not view.reached(opened + max(lags, default=0)):
-            self.waiting = f"{_names([state.members[id].island for id in others])} to load a state too"
+            self.waiting = f"{state.names(others)} to load a state too"
             return None
         note: _Note = (newest, "loaded", f"the run moves from step {state.clock} to step {offer.clock}")
         return Round(
@@ -255,6 +267,14 @@ class Planner:
         finishing = [id for id in state.trainers if self._report(id).stage in ("finishing", "finished")]
         # In lockstep no island lags, and the mean stays the published one.
         weights, idle_weight = self._shares.weigh(state, done, [] if self._view.rules.lockstep else finishing)
+        clock = max([state.clock] + [offer.clock for offer in offers.values() if not offer.restore])
+        merged, leader = {id: updates[id] for id in weights}, None
+        if self._view.rules.may_lead:
+            turn = (clock - state.clock) * len(state.norms)
+            leader = self._lead.choose(merged, turn, clock, state.coordinator, finishing)
+        if leader is not None:
+            weights = {id: LEADING if id == leader else 1 for id in weights}
+            idle_weight = 0 if leader in weights else LEADING
         work = tuple(Contribution(id, weight, updates[id].positions) for id, weight in weights.items())
         if verdict.bad and state.size == len(state.trainers) == 1:
             verdict.norm *= WILD  # With nobody to harm, a real change of scale must not lock it out.
@@ -262,17 +282,18 @@ class Planner:
         notes += [(id, "clipped", why) for id, why in verdict.clipped.items()]
         said = {(event.island, event.reason) for event in state.events if event.kind == "warning"}
         warnings = [*verdict.doubted.items(), *self._symptoms.find(state, updates)]
+        warnings += [] if leader is None else [(leader, LEADS)]
         notes += [(id, "warning", why) for id, why in warnings if (state.name(id), why) not in said]
         absent = {id: self._absence(id) for id in active if id not in offers} | verdict.held
         for id, why in absent.items():
             limit = MISSES * (len(state.norms) if id in verdict.held or self._paused(id) else 1)
             if state.round + 1 - state.last_round(id) == limit:
                 notes.append((id, "left-out", why))
-        clock = max([state.clock] + [offer.clock for offer in offers.values() if not offer.restore])
-        merged, schedule = {own.island: updates[own.island] for own in work}, state.schedule
+        schedule = state.schedule
         if self._view.rules.adapts and active:
             costs = {id: offer.costs for id, offer in updates.items() if id in active}
             schedule = self._fitter.fit(state, costs, self._view.now)
+        plain = self._follows_outage(state, merged) or any(offer.exchanged for offer in merged.values())
         return Round(
             clock,
             work,
@@ -280,7 +301,8 @@ class Planner:
             tuple(notes),
             last=not active,
             schedule=schedule,
-            plain=self._follows_outage(state, merged) or any(offer.exchanged for offer in merged.values()),
+            plain=plain or leader is not None,
+            leader=leader,
             idle_weight=idle_weight,
             largest=verdict.largest,
             outliers=tuple(verdict.outliers.values()),
@@ -297,8 +319,3 @@ class Planner:
         if self._paused(id):
             return f"it has taken no step for {self._view.peers[id].vitals.idle:.0f} s"
         return "its updates come too late, so rounds will now wait longer for them"
-
-
-def _names(islands: list[Island]) -> str:
-    names = [island.name for island in islands]
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

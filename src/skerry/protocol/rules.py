@@ -40,6 +40,8 @@ class Rules:
     every: int = 1
     adapts: bool = False
     """The schedule is to be fitted."""
+    may_lead: bool = False
+    """One island may lead while the run is young: see `shares.Lead`."""
     founds: int | None = None
     """On the node that may start the run: how many islands it waits for."""
     lockstep: bool = False

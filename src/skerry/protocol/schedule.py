@@ -49,6 +49,12 @@ def starting(islands: int) -> Schedule:
     return Schedule(SHORTEST if islands > 1 else longest(islands), BITS)
 
 
+def interval(every: int, fragments: int, round: int) -> int:
+    """Steps from that round to the next. A turn through all the fragments takes `every`."""
+    fragment = round % fragments
+    return every * (fragment + 1) // fragments - every * fragment // fragments
+
+
 def copies_sent(state: State, id: Id) -> float:
     """How many times that member sends a value's worth, for each value that is merged."""
     holders = [other for other, member in state.members.items() if not member.island.relays]

@@ -107,58 +107,6 @@ def screen(
     return verdict
 
 
-# How much each island counts in a round.
-
-_TURNS = 4
-"""Times the steps by which an island may lag. The uneven end of a run then does not move a median."""
-_MOST_ROUNDS = 256
-
-
-class Shares:
-    """An island counts by its work, but for the end of a run.
-
-    There the last island to finish has most of the work, and would pull the model towards its own data with
-    no training left to undo that. So all count as they usually do, even those with nothing left to hand in.
-    """
-
-    def __init__(self) -> None:
-        self._recent: dict[int, dict[Id, int]] = {}
-        self._in_tokens: dict[Id, Offer] = {}
-        """The latest offer of each island that counts tokens."""
-
-    def work_in(self, state: State, offers: dict[Id, Offer]) -> dict[Id, int]:
-        """If only some islands count tokens, a rank of the others counts like their average one."""
-        before = {id: offer for id, offer in self._in_tokens.items() if id in state.members}
-        known = before | {id: offer for id, offer in offers.items() if offer.rank_steps}
-        if bool(known) != bool(self._in_tokens):
-            self._recent = {}
-        self._in_tokens = known
-        tokens, steps = (
-            sum(one.weight for one in known.values()),
-            sum(one.rank_steps for one in known.values()),
-        )
-        return {
-            id: offer.weight
-            if offer.rank_steps or not known
-            else min(offer.weight * tokens // steps or 1, 2**62)
-            for id, offer in offers.items()
-        }
-
-    def weigh(self, state: State, work: dict[Id, int], finishing: list[Id]) -> tuple[dict[Id, int], int]:
-        """The weights of the next round's updates, and that of the finishing islands without one."""
-        turns = _TURNS * max(1, state.every // (state.schedule.every or state.every or 1))
-        first = state.round - min(turns * len(state.norms), _MOST_ROUNDS)
-        self._recent = {number: own for number, own in self._recent.items() if first <= number < state.round}
-        self._recent[state.round] = work
-        if not finishing:
-            return work, 0
-        weights = {id: self._usual(id) or own for id, own in work.items()}
-        return weights, sum(self._usual(id) for id in finishing if id not in work)
-
-    def _usual(self, island: Id) -> int:
-        return median_low(work.get(island, 0) for work in self._recent.values())
-
-
 # What the coordinator can tell from offers about faults in the islands' scripts.
 
 ALIKE = 0.98

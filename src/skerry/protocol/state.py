@@ -122,13 +122,15 @@ class Round(Struct, frozen=True, array_like=True):
     schedule: Schedule = UNFITTED
     """For the rounds after it."""
     plain: bool = False
-    """Its updates take their plain mean: they were made with the same gradients, or over an outage."""
+    """Its updates take their plain mean: they were made with the same gradients, over an outage, or led."""
     idle_weight: Count = 0
     """The weight of islands that count as an update of zero."""
     largest: float = 0.0
     outliers: tuple[Outlier, ...] = ()
     loaded: Position = NOWHERE
     """With `restore`: the saved state's."""
+    leader: Id | None = None
+    """The shared weights follow that island alone, whose model stays as it is."""
 
     def scales(self) -> dict[int, float]:
         """The share that is merged of each clipped update, by its place in `work`."""
@@ -234,8 +236,7 @@ class State(Struct, frozen=True):
         return self.members[id].island.name if id in self.members else f"#{id:x}"
 
     def names(self, ids: Iterable[Id]) -> str:
-        names = sorted(map(self.name, ids))
-        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        return listed(map(self.name, ids))
 
     def last_round(self, id: Id) -> int:
         return self.members[id].last_round if id in self.members else dict(self.departed).get(id, 0)
@@ -268,6 +269,11 @@ class State(Struct, frozen=True):
             id in present or any(restart.same_identity(member.island) for restart in restarts)
             for id, member in self.members.items()
         )
+
+
+def listed(names: Iterable[str]) -> str:
+    known = sorted(names)
+    return ", ".join(known[:8]) + (f" and {len(known) - 8} more" if len(known) > 8 else "")
 
 
 def found(
