@@ -7,6 +7,7 @@ Figures are island 0's. Memory is the peak of what its processes hold beyond wha
 
 import argparse
 import contextlib
+import itertools
 import json
 import signal
 import sys
@@ -29,7 +30,7 @@ CASES = {
     "LoRA on 2B": {"parameters": 2e9, "lora": True, "dtype": "bfloat16"},
 }
 DEFAULTS = {"ranks": 1, "lora": False, "dtype": "float32", "seed": 0, "folder": None, "rounds": 12}
-DEFAULTS |= {"classic": False}
+DEFAULTS |= {"method": None}
 PATIENCE = 1800
 
 
@@ -90,12 +91,17 @@ def measure(task):
     )
 
 
-def star(parameters, islands):
+def star(parameters, islands, method):
     """Only island 0 accepts connections, so it merges everything, and updates are not compressed."""
     with Network(islands, mbit=3000) as network:
         for host in network.hosts[1:]:
             host.close_ports()
-        task = {"parameters": parameters, "classic": True, "rounds": 3, "size": islands}
+        task = {
+            "parameters": parameters,
+            "method": method,
+            "rounds": 3 if method == "classic" else 1,
+            "size": islands,
+        }
         processes = [start(network, index, **task)[0] for index in range(islands)]
         for process in processes:
             said(process, "built")
@@ -104,7 +110,7 @@ def star(parameters, islands):
             for process in processes:
                 process.succeed(PATIENCE)
     print(
-        f"A star's owner, {parameters / 1e6:.0f}M under Method.classic(), with {islands} islands: "
+        f"A star's owner, {parameters / 1e6:.0f}M under Method.{method}(), with {islands} islands: "
         f"{peaks['all'] / 1e6:,.0f} MB, its rank {peaks[0] / 1e6:,.0f} MB "
         f"and its link {peaks['link'] / 1e6:,.0f} MB",
         flush=True,
@@ -186,8 +192,8 @@ def main():
     for name in options.only:
         print(f"| {name} | {measure(CASES[name])} |", flush=True)
     print("\nProcessor time is for a trained parameter and turn.")
-    for islands in (2, 8) if options.star else ():
-        star(options.star, islands)
+    for method, islands in itertools.product(("classic", "exact"), (2, 8) if options.star else ()):
+        star(options.star, islands, method)
     if options.link:
         link_alone(options.link)
     if options.relay:

@@ -52,6 +52,10 @@ def main(task):
         end, began = time.monotonic() + STEP_SECONDS, time.thread_time()
         for values in local[diloco.steps % 20 :: 20]:
             values.add_(noise[diloco.steps * 97 % 9973 :][: len(values)])
+        if task.method == "exact":
+            for weight in model.parameters():
+                weight.grad = noise[: weight.numel()].view(weight.shape).clone()
+            diloco.average_gradients()
         training += time.thread_time() - began
         time.sleep(max(0, end - time.monotonic()))
 
@@ -78,7 +82,9 @@ def main(task):
         time.sleep(0.05)
     began = time.monotonic()
     checkpoints = task.folder and skerry.Checkpoints(task.folder, every=10**9, keep=1)
-    settings = {"every": 20, "method": skerry.Method.classic()} if task.classic else {"every": EVERY}
+    settings = (
+        {"every": 20, "method": getattr(skerry.Method, task.method)()} if task.method else {"every": EVERY}
+    )
     diloco = skerry.DiLoCo(model, checkpoints=checkpoints, **settings)
     say("began", seconds=time.monotonic() - began, steps=diloco.steps)
     first = diloco.status().round

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from skerry.protocol.messages import Costs
-from skerry.protocol.pairing import Go, Pairing, Ready, Share
+from skerry.protocol.pairing import Go, Pairing, Ready, Taker
 from skerry.protocol.schedule import BITS, FINE_BITS, SHORTEST, Fitter, copies_sent, starting
 from skerry.protocol.state import Island, Member, State
 
@@ -120,7 +120,7 @@ def test_a_mean_waits_for_an_island_until_its_deadline_and_only_once(exact, wait
             assert not decide(pairing, 0, exact) + decide(pairing, waits - 0.1, exact)
             assert pairing.missing == {3}
         [go] = decide(pairing, now, exact)
-        assert go == Go(serial, (Share(1, serial, 1), Share(2, serial, 2)))
+        assert go == Go(serial, (Taker(1, serial, 1), Taker(2, serial, 2)))
         pairing.settle(go)
 
 
@@ -129,4 +129,4 @@ def test_a_wild_gradient_counts_for_nothing(norm):
     pairing = Pairing()
     for id, own in enumerate((1.0, 1.1, norm), 1):
         pairing.hear(id, Ready(1, ranks=1, tokens=10 * id, norm=own))
-    assert [share.weight for share in decide(pairing)[0].shares] == [10, 20, 0]
+    assert [share.weight for share in decide(pairing)[0].takers] == [10, 20, 0]

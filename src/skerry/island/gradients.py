@@ -17,7 +17,7 @@ from torch import Tensor
 from skerry import accelerator, codec
 from skerry.accelerator import HOST
 from skerry.island.plan import Plan
-from skerry.island.updates import Encoded, decode_box
+from skerry.island.updates import PackedPiece, decode_box
 from skerry.link import local
 from skerry.link.payloads import TileData
 from skerry.protocol.schedule import GRADIENT_BITS
@@ -28,7 +28,7 @@ from skerry.tensors.layout import Piece
 from skerry.tensors.model import Model
 from skerry.tensors.ranks import Ranks
 
-_encoded = msgspec.msgpack.Decoder(Encoded)
+_encoded = msgspec.msgpack.Decoder(PackedPiece)
 
 
 def _bits(plan: Plan) -> float:
@@ -120,7 +120,7 @@ class Gradients:
         for piece, start in zip(flat.pieces, flat.starts, strict=True):
             if (tile := self._tiles[piece.tile]).spec.name in names:
                 data = memoryview(codec.pack(code.part(start, piece.box.numel)))
-                encoded = Encoded(None if piece.box == tile.box else piece.box, 0.0, data)
+                encoded = PackedPiece(None if piece.box == tile.box else piece.box, 0.0, data)
                 yield TileData(piece.tile, memoryview(msgspec.msgpack.encode(encoded)))
 
     def _decode(self, flat: Flat, means: Mapping[int, memoryview]) -> None:

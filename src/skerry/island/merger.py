@@ -17,7 +17,7 @@ from skerry import codec
 from skerry.accelerator import HOST
 from skerry.codec import Code
 from skerry.island.plan import Plan
-from skerry.island.updates import Encoded, read_step, unpack_zeros, write_step
+from skerry.island.updates import PackedPiece, read_step, unpack_zeros, write_step
 from skerry.link import local
 from skerry.link.payloads import TileData
 from skerry.outer import rule
@@ -26,7 +26,7 @@ from skerry.protocol.state import Key
 from skerry.tensors.boxes import Box, dtype_of, from_bytes, memory
 from skerry.tensors.layout import Tile
 
-_encoded = msgspec.msgpack.Decoder(Encoded)
+_encoded = msgspec.msgpack.Decoder(PackedPiece)
 
 
 class _Mean:

@@ -22,7 +22,7 @@ from skerry.tensors.flat import Live
 from skerry.tensors.layout import Piece, Tile
 
 
-class Encoded(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class PackedPiece(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A piece of an update on the wire. A buffer goes whole, as its plain bytes."""
 
     box: Box | None
@@ -78,7 +78,7 @@ class Update:
 
 def _request(round: int, held: Held, weights: float, data: bytes | memoryview, *more: Any) -> local.Encoded:
     box = held.piece.box
-    encoded = Encoded(None if box == held.tile.box else box, weights, memoryview(data), *more)
+    encoded = PackedPiece(None if box == held.tile.box else box, weights, memoryview(data), *more)
     return local.Encoded(round, TileData(held.piece.tile, memoryview(msgspec.msgpack.encode(encoded))))
 
 

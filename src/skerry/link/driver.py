@@ -16,7 +16,7 @@ from skerry.link import commands, local, notes, wire
 from skerry.link.allowance import Allowance
 from skerry.link.announcer import Announcer, overview
 from skerry.link.followers import Followers
-from skerry.link.gradients import GradientRequest, Gradients
+from skerry.link.gradients import GradientRequest, GradientRouter
 from skerry.link.joins import Joins
 from skerry.link.mesh import OTHER_RUN, Mesh
 from skerry.link.orders import Orders, Rank
@@ -72,7 +72,7 @@ class Driver:
         self._reads = Reads(self.node, endpoint, ranks, self._answer)
         self._router = Router(self.node, ranks, endpoint, self._reads)
         self._joins = Joins(self.node, start, self._orders, self._reads, self.wake)
-        self._gradients = Gradients(self.node, endpoint.sessions, ranks, self.spawn)
+        self._gradients = GradientRouter(self.node, endpoint.sessions, endpoint.spool, ranks, self.spawn)
         self._announcer = Announcer(self.node)
         self._followers = Followers(self.node, self._orders, endpoint, lambda: self.run_spec)
         endpoint.serve = self._reads.serve
@@ -97,7 +97,7 @@ class Driver:
         loop.set_exception_handler(self._unhandled)
         if self._start.run_spec:
             self.adopt(self._start.run_spec)
-        for job in (self._orders.run(), *map(self._listen, range(len(self._ranks)))):
+        for job in (self._orders.run(), self._gradients.run(), *map(self._listen, range(len(self._ranks)))):
             self.spawn(job)
         await self._mesh.start()
         self.node.listening(time.monotonic())

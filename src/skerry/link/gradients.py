@@ -2,6 +2,7 @@
 
 All islands cut the tiles into the same batches. Each batch has an owner, which sums it as soon as all have
 sent it, so both directions of a link are busy at once. After any mishap an island just starts again.
+What has to wait lies in the spool, so memory grows neither with the model nor with the islands.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 
 from skerry.link import local, wire
 from skerry.link.orders import Rank
-from skerry.link.payloads import TileData
+from skerry.link.payloads import Spool, Stored, TileData
 from skerry.link.router import owners_of
 from skerry.link.session import Session
 from skerry.log import log
@@ -33,6 +34,8 @@ QUIET_SECONDS = 120.0
 """An island goes on alone if no mean comes for this long, though the leader has said that one will."""
 
 GradientRequest = local.Gradient | local.Ready | local.Summed
+_Pieces = list[tuple[int, Stored]]
+"""Each with its tile."""
 
 
 @dataclass
@@ -41,7 +44,7 @@ class _Exchange:
 
     number: int
     ready: Ready
-    pieces: list[TileData]
+    pieces: _Pieces
     ways: dict[Id, Session | None] = field(default_factory=dict)
     """The owners, as they were connected at the last start."""
     go: Go | None = None
@@ -58,15 +61,16 @@ class _Held:
     """What an owner has of another island's newest gradients."""
 
     serial: int
-    batches: dict[int, list[TileData]] = field(default_factory=dict)
+    batches: dict[int, _Pieces] = field(default_factory=dict)
     go: Go | None = None
 
 
-class Gradients:
+class GradientRouter:
     def __init__(
         self,
         node: Node,
         sessions: dict[Id, Session],
+        spool: Spool,
         ranks: list[Rank],
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
@@ -74,7 +78,9 @@ class Gradients:
         """The run waits for every island's gradients."""
         self._node, self._sessions, self._ranks, self._spawn = node, sessions, ranks, spawn
         self._pairing, self._started = Pairing(), False
-        self._pieces: list[TileData] = []
+        self._spool, self._summing = spool, asyncio.Semaphore(2 * len(ranks))
+        self._sums: asyncio.Queue[tuple[Go, int, list[tuple[float, _Pieces]]]] = asyncio.Queue()
+        self._pieces: _Pieces = []
         self._parts: list[local.Ready] = []
         self._own: _Exchange | None = None
         self._serial = 0
@@ -92,6 +98,18 @@ class Gradients:
             self._batch_of.append(len(sizes) - 1)
         self._slots = functools.lru_cache(4)(functools.partial(owners_of, sizes))
 
+    async def run(self) -> None:
+        """Has the ranks sum batches, as fast as the means can leave."""
+        while True:
+            go, batch, parts = await self._sums.get()
+            await self._summing.acquire()
+            for taker in go.takers:
+                if session := self._sessions.get(taker.island):
+                    await session.room()
+            job = local.Sum(go, batch, [(weight, _read(pieces)) for weight, pieces in parts])
+            self._ranks[batch % len(self._ranks)].tell(job)
+            del job, parts
+
     def waiting(self) -> str | None:
         if not (self._own and (state := self._node.state)):
             return None
@@ -104,14 +122,15 @@ class Gradients:
         """From a rank."""
         match request:
             case local.Gradient():
-                self._pieces += request.pieces
+                self._pieces += self._keep(request.pieces)
             case local.Ready():
                 self._parts.append(request)
                 if len(self._parts) == len(self._ranks):
                     self._begin()
             case local.Summed():
-                for share in request.go.shares:
-                    self._send(share.island, wire.Mean(share.serial, request.batch, request.pieces))
+                self._summing.release()
+                for taker in request.go.takers:
+                    self._send(taker.island, wire.Mean(taker.serial, request.batch, request.pieces))
 
     def receive(self, sender: Id, message: wire.Gradients) -> None:
         match message:
@@ -120,9 +139,7 @@ class Gradients:
                     self._pairing.hear(sender, message)
                     self._lead()
             case wire.Gradient():
-                if held := self._hold(sender, message.serial):
-                    held.batches[message.batch] = message.pieces
-                    self._sum(held, message.batch)
+                self._take(sender, message.serial, message.batch, self._keep(message.pieces))
             case Go():
                 self._obey(message)
             case wire.Mean():
@@ -166,6 +183,9 @@ class Gradients:
         elif session := self._sessions.get(to):
             session.send(message)
 
+    def _keep(self, pieces: list[TileData]) -> _Pieces:
+        return [(piece.tile, self._spool.keep(piece.data)) for piece in pieces]
+
     # This island's own exchange.
 
     def _begin(self) -> None:
@@ -198,19 +218,21 @@ class Gradients:
         own.ready = replace(own.ready, serial=self._serial, layout=self._layout(own.ways))
         slots, batches = self._slots(len(own.ways)), defaultdict(list)
         for piece in own.pieces:
-            batches[self._batch_of[piece.tile]].append(piece)
+            batches[self._batch_of[piece[0]]].append(piece)
         own.lacking, own.senders = set(range(len(slots))), []
         for place, owner in enumerate(own.ways if math.isfinite(own.ready.norm) else ()):
-            theirs = [wire.Gradient(self._serial, b, batches[b]) for b, at in enumerate(slots) if at == place]
-            own.senders.append(self._spawn(self._stream(owner, theirs)))
+            theirs = {batch: batches[batch] for batch, at in enumerate(slots) if at == place}
+            own.senders.append(self._spawn(self._stream(owner, self._serial, theirs)))
         for owner in own.ways:
             self._send(owner, own.ready)
 
-    async def _stream(self, owner: Id, gradients: list[wire.Gradient]) -> None:
-        for gradient in gradients:
-            if session := self._sessions.get(owner):
+    async def _stream(self, owner: Id, serial: int, batches: dict[int, _Pieces]) -> None:
+        for batch, pieces in batches.items():
+            if owner == self._node.me.id:
+                self._take(owner, serial, batch, pieces)
+            elif session := self._sessions.get(owner):
                 await session.room()
-            self._send(owner, gradient)
+                session.send(wire.Gradient(serial, batch, _read(pieces)))
 
     def _deliver(self, mean: wire.Mean) -> None:
         if not (own := self._own) or mean.serial != own.ready.serial or mean.batch not in own.lacking:
@@ -249,7 +271,7 @@ class Gradients:
         present = [id for id in state.trainers if id in node.peers]
         exact = node.rules.timeouts.idle if self.exact else None
         for go in list(pairing.decide(present, self._layout(ways), time.monotonic(), exact)):
-            for id in {*ways, *(share.island for share in go.shares)}:
+            for id in {*ways, *(taker.island for taker in go.takers)}:
                 self._send(id, go)
         if exact and pairing.given_up:
             late = state.names(pairing.given_up)
@@ -262,13 +284,13 @@ class Gradients:
     def _obey(self, go: Go) -> None:
         self._pairing.settle(go)
         if self._node.state and self._node.me.id in self._node.state.owners:
-            known = [held for share in go.shares if (held := self._hold(share.island, share.serial))]
+            known = [held for taker in go.takers if (held := self._hold(taker.island, taker.serial))]
             for held in known:
                 held.go = go
             for held in known:
                 self._sum_without(held)
         own, me = self._own, self._node.me.id
-        if own and any((share.island, share.serial) == (me, own.ready.serial) for share in go.shares):
+        if own and any((taker.island, taker.serial) == (me, own.ready.serial) for taker in go.takers):
             own.go, own.moved_at = go, time.monotonic()
             if not (go.merges and own.lacking):
                 self._end(complete=go.merges)
@@ -282,20 +304,29 @@ class Gradients:
                 self._sum_without(old)
         return held if (held := self._held[island]).serial == serial else None
 
+    def _take(self, island: Id, serial: int, batch: int, pieces: _Pieces) -> None:
+        if held := self._hold(island, serial):
+            held.batches[batch] = pieces
+            self._sum(held, batch)
+
     def _sum_without(self, gone: _Held) -> None:
         """Sums all that no longer waits for anything."""
-        for share in gone.go.shares if gone.go else ():
-            if (held := self._held.get(share.island)) and held.go is gone.go:
+        for taker in gone.go.takers if gone.go else ():
+            if (held := self._held.get(taker.island)) and held.go is gone.go:
                 for batch in list(held.batches):
                     self._sum(held, batch)
 
     def _sum(self, trigger: _Held, batch: int) -> None:
         if (go := trigger.go) is None:
             return
-        found = ((share.weight, self._held.get(share.island)) for share in go.shares if go.merges)
+        found = ((taker.weight, self._held.get(taker.island)) for taker in go.takers if go.merges)
         givers = [(weight, held) for weight, held in found if weight and held and held.go is go]
         if not any(held is trigger for _, held in givers):
             del trigger.batches[batch]
         elif all(batch in held.batches for _, held in givers):
             parts = [(weight, held.batches.pop(batch)) for weight, held in givers]
-            self._ranks[batch % len(self._ranks)].tell(local.Sum(go, batch, parts))
+            self._sums.put_nowait((go, batch, parts))
+
+
+def _read(pieces: _Pieces) -> list[TileData]:
+    return [TileData(tile, stored.read(0, stored.size)) for tile, stored in pieces]

@@ -35,7 +35,9 @@ class Ready(Struct, frozen=True, array_like=True, tag=130):
     step_seconds: Amount = 0.0
 
 
-class Share(Struct, frozen=True, array_like=True):
+class Taker(Struct, frozen=True, array_like=True):
+    """An island that takes part in an exchange."""
+
     island: Id
     serial: Count
     weight: Amount
@@ -46,11 +48,11 @@ class Go(Struct, frozen=True, array_like=True, tag=131):
     """To the owners and to those islands."""
 
     step: Count
-    shares: tuple[Share, ...]
+    takers: tuple[Taker, ...]
 
     @property
     def merges(self) -> bool:
-        return len(self.shares) > 1 and any(share.weight for share in self.shares)
+        return len(self.takers) > 1 and any(taker.weight for taker in self.takers)
 
 
 def patience(step_seconds: float) -> float:
@@ -71,7 +73,7 @@ class Pairing:
         self._ready: dict[Id, Ready] = {}
         self._awaited: set[Id] = set()
         self._since: float | None = None
-        self._alike = 0
+        self._alike, self._suspects = 0, set[Id]()
 
     def expect(self, islands: Iterable[Id]) -> None:
         """Any other is waited for only once it has taken part."""
@@ -87,9 +89,9 @@ class Pairing:
 
     def settle(self, go: Go) -> None:
         self._since = None
-        for share in go.shares:
-            if (ready := self._ready.get(share.island)) and ready.serial <= share.serial:
-                del self._ready[share.island]
+        for taker in go.takers:
+            if (ready := self._ready.get(taker.island)) and ready.serial <= taker.serial:
+                del self._ready[taker.island]
 
     def decide(self, present: Collection[Id], layout: int, now: float, exact: float | None) -> Iterator[Go]:
         """Each must be settled. `exact` is how long to wait, in a run that wants every gradient."""
@@ -106,7 +108,7 @@ class Pairing:
             if one.at < furthest
             and (furthest[0] - one.at[0]) * one.step_seconds <= patience(one.step_seconds)
         }
-        yield from (Go(one.at[0], (Share(id, one.serial, 0),)) for id, one in lagging.items())
+        yield from (Go(one.at[0], (Taker(id, one.serial, 0),)) for id, one in lagging.items())
         if lagging:
             return
         self._since = now if self._since is None else self._since
@@ -115,22 +117,23 @@ class Pairing:
             return
         self._awaited -= self.missing
         self.given_up, self.missing = self.given_up | self.missing, set()
-        yield Go(furthest[0], self._shares(dict(sorted(ready.items())), screened=not exact))
+        yield Go(furthest[0], self._takers(dict(sorted(ready.items())), screened=not exact))
 
-    def _shares(self, ready: dict[Id, Ready], screened: bool) -> tuple[Share, ...]:
+    def _takers(self, ready: dict[Id, Ready], screened: bool) -> tuple[Taker, ...]:
         norms = sorted((one.norm, id) for id, one in ready.items() if 0 < one.norm < math.inf)
         limit = STRANGE * median_low(norm for norm, _ in norms) if screened and norms else math.inf
         counts = {id for id, one in ready.items() if one.norm < math.inf and one.norm <= limit}
         in_tokens = all(one.tokens for one in ready.values())
         self._note_twins(norms)
         return tuple(
-            Share(id, one.serial, (one.tokens if in_tokens else one.ranks) * (id in counts))
+            Taker(id, one.serial, (one.tokens if in_tokens else one.ranks) * (id in counts))
             for id, one in ready.items()
         )
 
     def _note_twins(self, norms: list[tuple[float, Id]]) -> None:
         pairs = itertools.pairwise(norms)
         twins = next(((a, b) for (low, a), (high, b) in pairs if high - low < _ALIKE * high), None)
-        self._alike = self._alike + 1 if twins else 0
+        self._alike = self._alike + 1 if twins and set(twins) == self._suspects else int(bool(twins))
+        self._suspects = set(twins or ())
         if self._alike >= _ALIKE_STEPS:
             self.twins = twins

@@ -36,7 +36,7 @@ _WORTH_IT = 0.9
 
 
 @dataclass(frozen=True)
-class Plan:
+class Advice:
     choice: Literal["one-site", "ddp", "skerry"]
     parameters: float
     steps: int
@@ -102,7 +102,7 @@ def read_wires(report: Report, typed: Wire | None) -> tuple[list[Host], Wires]:
 
 def make_plan(
     job: Workload, hosts: Sequence[Host], wires: Wires, script: str, global_addr: str | None = None
-) -> Plan:
+) -> Advice:
     names, worst = [host.name for host in hosts], slowest(list(wires.values()))
     islands = form_islands(job, names, wires)
     # Where one island will do, the table still shows what an island a host would give.
@@ -133,7 +133,7 @@ def make_plan(
     else:
         choice, advice = "skerry", _for_skerry(islands, quickest, alone)
         advice += _for_gradients(gradients, alone) if quickest is gradients else []
-    return Plan(
+    return Advice(
         choice=choice,
         parameters=job.parameters,
         steps=job.steps,

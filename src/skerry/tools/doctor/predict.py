@@ -130,13 +130,15 @@ def predict_gradients(job: Workload, sites: Sequence[Site], wire: Wire) -> Predi
 def predict_rounds(job: Workload, sites: Sequence[Site], wire: Wire) -> Prediction:
     """Each site keeps its own pace. A link that is too slow lengthens the round, and not the step."""
     best = max(sites, key=lambda site: site.speed)
-    sent = (
-        (len(sites) - 1) * job.parameters * (job.bits or (CHOSEN["bits"] if job.every else schedule.BITS)) / 8
-    )
     each = job.parameters / min(site.ranks for site in sites)
-    turn = 2 * wire.seconds(sent) + 3 * Method.fragments * wire.rtt_seconds + each * _MERGE_SECONDS
-    aimed = min(schedule.longest(len(sites)), 8 * sent / schedule.USUAL_RATE / best.step_seconds)
-    every = math.ceil(max(job.every or max(schedule.SHORTEST, aimed), turn / best.step_seconds))
+    given = job.bits or (CHOSEN["bits"] if job.every else None)
+    for bits in [given] if given else [schedule.FINE_BITS, schedule.BITS]:
+        sent = (len(sites) - 1) * job.parameters * bits / 8
+        turn = 2 * wire.seconds(sent) + 3 * Method.fragments * wire.rtt_seconds + each * _MERGE_SECONDS
+        aimed = min(schedule.longest(len(sites)), 8 * sent / schedule.USUAL_RATE / best.step_seconds)
+        every = math.ceil(max(job.every or max(schedule.SHORTEST, aimed), turn / best.step_seconds))
+        if every <= schedule.FINE_UP_TO:
+            break
     step = best.step_seconds + min(
         each * _ROUND_SECONDS / every, schedule.ROUNDS_MAY_TAKE * best.step_seconds
     )

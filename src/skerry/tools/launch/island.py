@@ -13,7 +13,7 @@ _HEALTHY = 600.0
 _KILLING = 5.0
 
 
-class Island:
+class LaunchedIsland:
     def __init__(self, number: int, selector: selectors.BaseSelector, said: set[str]) -> None:
         self.number, self.children = number, list[Child]()
         self.transcript = Transcript(said)

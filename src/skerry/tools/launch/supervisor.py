@@ -17,7 +17,7 @@ import msgspec
 from skerry.errors import SetupError
 from skerry.log import log
 from skerry.tools.launch.children import Child, relay
-from skerry.tools.launch.island import Island
+from skerry.tools.launch.island import LaunchedIsland
 from skerry.tools.launch.transcript import describe, first_failure
 
 RESTARTS = 3
@@ -46,7 +46,7 @@ class Supervisor:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._islands: dict[int, Island] = {}
+        self._islands: dict[int, LaunchedIsland] = {}
         self._selector = selectors.DefaultSelector()
         self._said: set[str] = set()
         self._signals: list[int] = []
@@ -74,7 +74,7 @@ class Supervisor:
             signal.signal(number, handler)
 
     def start(self, island: int, child: Child) -> Child:
-        return self._islands.setdefault(island, Island(island, self._selector, self._said)).add(child)
+        return self._islands.setdefault(island, LaunchedIsland(island, self._selector, self._said)).add(child)
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
         """Relays output until the condition holds. False after a failure, a signal or the deadline."""
@@ -143,7 +143,7 @@ class Supervisor:
                     if lives and not island.finished:
                         self._replace(island)
 
-    def _replace(self, island: Island) -> None:
+    def _replace(self, island: LaunchedIsland) -> None:
         assert island.failure
         print(describe(island.failure, quote=not island.failure.killed), file=sys.stderr, flush=True)
         own_error = not (island.failure.killed or island.failure.echoes)
