@@ -7,7 +7,7 @@ import torch
 
 from skerry import codec
 from skerry.island.replica import Replica
-from skerry.island.updates import Encoded, write_step
+from skerry.island.updates import PackedPiece, write_step
 from skerry.link import local
 from skerry.link.payloads import TileData
 from skerry.protocol.messages import Offer
@@ -64,4 +64,4 @@ def _noise(tile):
 
 
 def _update(tile):
-    return msgspec.msgpack.encode(Encoded(None, 1.0, memoryview(codec.pack(_noise(tile)))))
+    return msgspec.msgpack.encode(PackedPiece(None, 1.0, memoryview(codec.pack(_noise(tile)))))

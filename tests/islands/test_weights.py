@@ -120,7 +120,21 @@ def test_a_save_holds_the_momentum_of_its_weights_round_though_later_rounds_are_
     level.put(saves[0])
     evaluating.put(saves[1])
     torch.testing.assert_close(saves[0].blocks, saves[1].blocks, rtol=0, atol=0)
-    assert not torch.equal(level.merger.momentum[0], evaluating.merger.momentum[0])
+
+
+def test_an_owner_whose_ranks_lag_merges_with_the_momentum_of_all_rounds():
+    donor, lagging = BusyDonor(model := nn.Linear(20, 30, bias=False)), replica_of(model)
+    list(map(lagging.work, donor.rounds[0][0]))
+    for round in range(2, 6):
+        donor.commit()
+        list(map(lagging.work, donor.rounds[-1][0]))
+        if round == 4:
+            follow(lagging, [], donor.rounds[0][1])
+        job = local.Merge(local.Facts((1, round), round + 1, 10**6, 2, 2, False), 0, [(1, [PIECE])] * 2)
+        steps = [
+            bytes(one.merger.merge(job).piece.data) for one in (donor.replica, lagging, replica_of(model))
+        ]
+        assert steps[0] == steps[1] != steps[2]
 
 
 def test_frozen_weights_are_not_copied():

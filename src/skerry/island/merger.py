@@ -7,7 +7,7 @@ All its state and arithmetic are the host's, but for the matrix products of flat
 import math
 import threading
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import msgspec
 import torch
@@ -76,30 +76,23 @@ class _Mean:
                 self.values, self._work = theirs, work
 
 
-@dataclass
-class _Earlier:
-    """A tile's momentum from before steps that have committed, but that the weights have yet to take."""
-
-    values: Tensor
-    round: int
-    steps: deque[tuple[local.Facts, memoryview]] = field(default_factory=deque)
-
-
 class TileMerger:
     def __init__(self, plan: Plan, rank: int, device: torch.device) -> None:
         self.lock = threading.RLock()
         """Held while the momentum changes."""
         self.momentum: dict[int, Tensor] = {}
-        self.rounds: dict[int, int] = {}
+        """As of the shared weights, once `settle` has caught up with them."""
+        self._rounds: dict[int, int] = {}
         """The last round that each tile's momentum holds."""
         self._plan, self._rank, self._device = plan, rank, device
         self._residuals: dict[int, tuple[Key | None, Code]] = {}
         """The rounding error of a tile's last step, with its proposal's key until that commits."""
-        self._earlier: dict[int, _Earlier] = {}
+        self._waiting: dict[int, deque[tuple[local.Facts, memoryview]]] = {}
+        """Each tile's committed steps that its momentum has yet to take."""
+        self._copies: dict[int, tuple[Tensor, int]] = {}
+        """Momentum that has run on to a later round, for merging while the ranks are a turn behind."""
         self._ahead: dict[int, dict[Box, int]] = {}
         """Parts of a fetched tile that are of later rounds than the rest."""
-        self._given: set[int] = set()
-        """What `settled` has given stays as it is until `applied`, so a save needs no lock."""
         self._mean: _Mean | None = None
         self._applied = 0
         self.take_on()
@@ -115,7 +108,7 @@ class TileMerger:
         spec, merged = self._plan.run_spec, (tile for tile in self._plan.tiles if tile.fragment is not None)
         self._adapts_frozen = spec.mostly_frozen(sum(tile.box.numel for tile in merged) - spec.numel)
         with self.lock:
-            self.rounds, self.momentum = self.rounds | dict.fromkeys(new, 0), self.momentum | new
+            self._rounds, self.momentum = self._rounds | dict.fromkeys(new, 0), self.momentum | new
 
     def merge(self, job: local.Merge) -> local.Merged | None:
         """The work-weighted mean of the islands' updates, in the entry's order, through the outer rule.
@@ -136,63 +129,77 @@ class TileMerger:
         data = self._step(job, tile, mean) if tile.spec.kind == "trainable" else memory(mean.values)
         return local.Merged(job.facts.key, TileData(job.tile, memoryview(data)))
 
-    def commit(self, facts: local.Facts, index: int, step: Code, data: memoryview) -> None:
+    def commit(self, facts: local.Facts, index: int, step: memoryview) -> None:
         """Every island follows the momentum, so that any can become the tile's owner."""
         key, residual = self._residuals.pop(index, (None, None))
         if residual and key == facts.key:
             self._residuals[index] = (None, residual)
         with self.lock:
-            if self.rounds[index] < facts.round:
-                if index not in self._earlier:
-                    values, copy = self.momentum[index], self.momentum[index].clone()
-                    # To replace it every round would leave the heap full of holes.
-                    kept, self.momentum[index] = (values, copy) if index in self._given else (copy, values)
-                    self._earlier[index] = _Earlier(kept, self.rounds[index])
-                self._earlier[index].steps.append((facts, data))
-                self._commit(index, self.momentum[index], step, facts)
-                self.rounds[index] = facts.round
+            self._waiting.setdefault(index, deque()).append((facts, step))
 
     def applied(self, round: int) -> None:
         """The shared weights have reached that round."""
-        with self.lock:
-            self._applied, self._given = round, set()
-            self._earlier = {index: one for index, one in self._earlier.items() if self.rounds[index] > round}
+        self._applied = round
+
+    def settle(self) -> None:
+        for index in list(self._waiting):
+            self.settled(index)
 
     def settled(self, index: int) -> tuple[Tensor, int]:
-        """The momentum that belongs to the shared weights, and its last round. `momentum` may be ahead."""
+        """The momentum of the shared weights, and its last round. It stays as it is until `applied`."""
         with self.lock:
-            if (earlier := self._earlier.get(index)) is None:
-                self._given.add(index)
-                return self.momentum[index], self.rounds[index]
-            while earlier.steps and earlier.steps[0][0].round <= self._applied:
-                facts, data = earlier.steps.popleft()
-                step, earlier.round = read_step(self._plan.tiles[index], data), facts.round
-                assert isinstance(step, Code)
-                self._commit(index, earlier.values, step, facts)
-            return earlier.values, earlier.round
+            steps = self._waiting.get(index)
+            while steps and steps[0][0].round <= self._applied:
+                self._rounds[index] = self._take(
+                    index, self.momentum[index], self._rounds[index], *steps.popleft()
+                )
+            if not steps:
+                self._waiting.pop(index, None)
+                self._copies.pop(index, None)
+            return self.momentum[index], self._rounds[index]
 
     def replace(self, index: int, values: Tensor | None, parts: dict[Box, int]) -> None:
         """`parts` has the last round that each part of the values holds."""
         with self.lock:
-            self.momentum[index].zero_() if values is None else self.momentum[index].copy_(values)
-            self.rounds[index] = first = min(parts.values(), default=0)
+            own = self.settled(index)[0]
+            own.zero_() if values is None else own.copy_(values)
+            self._rounds[index] = first = min(parts.values(), default=0)
             self._ahead[index] = {box: round for box, round in parts.items() if round > first}
-            self._earlier.pop(index, None)
+            self._copies.pop(index, None)
             self._residuals.pop(index, None)
 
     def renumber(self, round: int) -> None:
         """From now on, the momentum counts as of that round."""
         with self.lock:
-            self.rounds, self._ahead = dict.fromkeys(self.rounds, round), {}
+            self.settle()
+            self._rounds, self._ahead, self._copies = dict.fromkeys(self._rounds, round), {}, {}
             self.applied(round)
 
-    def _commit(self, index: int, values: Tensor, step: Code, facts: local.Facts) -> None:
+    def _newest(self, index: int) -> Tensor:
+        """After all the steps that have committed."""
+        with self.lock:
+            values, round = self.settled(index)
+            if steps := self._waiting.get(index):
+                known = self._copies.get(index)
+                values, round = known if known and known[1] >= round else (values.clone(), round)
+                for step in steps:
+                    round = self._take(index, values, round, *step)
+                self._copies[index] = (values, round)
+            return values
+
+    def _take(self, index: int, values: Tensor, round: int, facts: local.Facts, data: memoryview) -> int:
+        """Advances momentum of that round by a step, unless it has that. Returns its round."""
+        if facts.round <= round:
+            return round
+        step = read_step(self._plan.tiles[index], data)
+        assert isinstance(step, Code)
         whole, ahead = self._plan.tiles[index].box, self._ahead.get(index, {})
-        spared = [values[box.within(whole)] for box, round in ahead.items() if round >= facts.round]
+        spared = [values[box.within(whole)] for box, held in ahead.items() if held >= facts.round]
         before = [part.clone() for part in spared]
         rule.commit(values, step, *self._rule(facts))
         for part, old in zip(spared, before, strict=True):
             part.copy_(old)
+        return facts.round
 
     def _step(self, job: local.Merge, tile: Tile, mean: _Mean) -> bytes:
         part = mean.total / (mean.total + job.facts.idle_weight)
@@ -202,7 +209,7 @@ class TileMerger:
         settings, turn = self._rule(job.facts)
         step, residual = rule.propose(
             values.view(tile.box.shape[-2:]) if tile.spec.stacked else values,
-            self.momentum[job.tile],
+            self._newest(job.tile),
             None if key else residual,
             settings,
             replace(turn, averaged=mean.follows),

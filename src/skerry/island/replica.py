@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from skerry import accelerator
-from skerry.codec import Code
 from skerry.errors import SetupError
 from skerry.island import copies, gradients
 from skerry.island.buffers import FlatWeights
@@ -22,7 +21,7 @@ from skerry.island.mirror import MOMENTUM, Item, Mirror, Remote, fetch_items, ha
 from skerry.island.plan import Plan
 from skerry.island.serve import Server
 from skerry.island.shared import Sent, SharedWeights
-from skerry.island.updates import OuterStep, read_step
+from skerry.island.updates import OuterStep
 from skerry.link import local
 from skerry.link.wire import Read
 from skerry.log import log
@@ -78,17 +77,15 @@ class BareReplica:
             return gradients.mean_of(job, self.plan)
         if isinstance(job, Read):
             return local.Transfer(answer) if (answer := self.server.answer(job)) else None
-        index, round, read = job.piece.tile, job.facts.round, None
+        index, round = job.piece.tile, job.facts.round
         step = self._steps.setdefault(round, self._new_step())
         if index in self.merger.momentum:
-            read = read_step(self.plan.tiles[index], job.piece.data)
-            assert isinstance(read, Code)
-            self.merger.commit(job.facts, index, read, job.piece.data)
+            self.merger.commit(job.facts, index, job.piece.data)
         if any(piece in self.shared.held for piece in self.plan.tiles[index].pieces):
             if self._mirror or round > self.round + 2:
                 step.packed.append(job.piece)
             else:
-                step.stage(index, job.piece.data, read)
+                step.stage(index, job.piece.data)
         return None
 
     def advance(self, order: local.Step, sent: Sent) -> None:
@@ -160,6 +157,7 @@ class BareReplica:
             averages = sum(audit.averages for audit in audits) % 2**64
             digest = Digest(round, value % 2**64, round - self._damaged_at < KEPT_ROUNDS, averages)
             yield local.Taken(count, digest if whole else None)
+            self.merger.settle()
 
         return requests
 

@@ -130,10 +130,9 @@ class OuterStep:
         self.packed: list[TileData] = []
         """For a rank that is rounds behind: a packed step takes a quarter of the room."""
 
-    def stage(self, index: int, data: memoryview, step: Code | Tensor | None = None) -> None:
-        """`step` is what `data` holds, if that has been read."""
+    def stage(self, index: int, data: memoryview) -> None:
         tile = self._tiles[index]
-        step, marks = read_step(tile, data) if step is None else step, read_zeros(tile, data)
+        step, marks = read_step(tile, data), read_zeros(tile, data)
         for held in filter(None, map(self._held, tile.pieces)):
             buffer, box = held.buffer, held.piece.box
             if isinstance(step, Tensor):
