@@ -42,14 +42,14 @@ def train():
         diloco.step()
         if diloco._island.replica.round != round:
             round = diloco._island.replica.round
-            print("round", diloco._rounds.work.clock, time.time(), diloco.steps)
+            print("round", diloco._rounds.work.clock, time.time(), diloco.steps, round)
 
 
 def follow():
     follower = skerry.Follower(build().bfloat16())
     while True:
         if follower.update():
-            print("round", follower.steps, time.time(), 0)
+            print("round", follower.steps, time.time(), 0, follower._shown[1])
         time.sleep(0.01)
 
 
@@ -77,8 +77,8 @@ def pull(folder):
 
 
 def rounds(process):
-    found = re.findall(r"^round (\d+) (\S+) (\d+)\n", process.output, re.MULTILINE)
-    return [(int(clock), float(at), int(steps)) for clock, at, steps in found]
+    found = re.findall(r"^round (\d+) (\S+) (\d+) (\d+)\n", process.output, re.MULTILINE)
+    return [(int(clock), float(at), int(steps), int(round)) for clock, at, steps, round in found]
 
 
 def after(process, steps):
@@ -112,8 +112,8 @@ def main(hosts, folder):
         size, end = sum(far.traffic()) - before, rounds(follower)[-1]
         follower.signal(signal.SIGSTOP)
         paces["a stopped follower"] = pace(island)
-    committed = {clock: at for clock, at, _ in rounds(island)}
-    lags = [at - committed[clock] for clock, at, _ in rounds(follower) if clock > start[0]]
+    committed = {round: at for _, at, _, round in rounds(island)}
+    lags = [at - committed[round] for clock, at, _, round in rounds(follower) if clock > start[0]]
     bits = 8 * size / values * EVERY / (end[0] - start[0])
     print(
         f"Follower: {bits:.1f} bits a parameter in {EVERY} steps, lag {statistics.median(lags):.2f} s ",

@@ -105,6 +105,19 @@ def test_an_island_that_encodes_slowly_is_named_and_then_waited_for():
     assert min(slow.merged) > slow.steps - 60
 
 
+def test_updates_made_over_an_outage_take_the_plain_mean_and_later_ones_do_not():
+    world = World(0, 3, (), hub=True)
+    wait(world, 20)
+    world.isolate({0})
+    wait(world, 60)
+    before = {key for entries in world.chosen.values() for key in entries}
+    world.heal()
+    wait(world, 20)
+    entries = [entry for own in world.chosen.values() for key, entry in own.items() if key not in before]
+    plain = [entry.round.plain for entry in entries if entry.round and entry.round.work]
+    assert plain[:3] == [False, True, True] and not any(plain[-4:])  # The first was offered before it.
+
+
 def test_the_last_to_finish_counts_no_more_than_usual():
     world = running(2, open_sites=[])
     early, late = world.living()
