@@ -22,6 +22,12 @@ def test_rare_schedules(schedule):
     assert all(toy.state.closed for toy in simulator.simulate(schedule).living())
 
 
+@pytest.mark.parametrize("schedule", [104526])
+def test_rare_schedules_of_resuming(schedule):
+    """A dead island's late message must not keep the run from going back."""
+    assert all(toy.state.closed for toy in simulator.simulate_resuming(schedule).living())
+
+
 def _a_minority_decides(monkeypatch):
     monkeypatch.setattr(
         state.State, "decides", lambda self, voters: 3 * len(list(voters)) >= len(self.members)

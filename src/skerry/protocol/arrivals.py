@@ -55,10 +55,9 @@ def going_back(view: View) -> list[Peer]:
     new = [peer for peer in view.peers.values() if peer is not view.own and not peer.run]
     if not new or any(peer.island.deleted.run != state.run for peer in new):
         return []
-    came = min(peer.since for peer in new)
-    return (
-        [] if any(p.run and p.heard_at > came + 1 for p in view.peers.values() if p is not view.own) else new
-    )
+    # The last messages of an island that has died may be seconds on their way.
+    proof = min(peer.since for peer in new) + view.rules.timeouts.silence
+    return [] if any(p.run and p.heard_at > proof for p in view.peers.values() if p is not view.own) else new
 
 
 def reason_to_abandon(view: View, state: State) -> str | None:
