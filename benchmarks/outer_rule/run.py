@@ -15,7 +15,6 @@ STAGES = {
     "lengthening": {"_gain": lambda *_: 1.0},
     "overshoot": {"_DOUBT": -2.0, "_OVERSHOOT": -3.0},
     "tuning": {"_TUNING": -2.0, "_REMAKING": -1.0},
-    "feedback": {"_FEEDBACK": 0.0},
 }
 """What `without=NAME` changes in the rule, to switch that stage off."""
 

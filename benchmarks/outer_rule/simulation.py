@@ -75,7 +75,7 @@ class Islands:
             turn = (self.steps - self._clock) * spec.fragments
             leader = self._lead.choose(offers, turn, self.steps, 0, range(count * last))
         known = (self._round, self.steps, count, count, last, self._schedule)
-        facts = local.Facts((0, self._round), *known, plain=self.exchanges or leader is not None)
+        facts = local.Facts((0, self._round), *known, plain=self.exchanges, led=leader is not None)
         tiles = defaultdict(lambda: [(LEADING if place == leader else 1, []) for place in range(count)])
         size = 0.0
         for place, (*pieces, _) in enumerate(sent):

@@ -83,7 +83,7 @@ def _paces(link):
 
 
 def _ablated(ddp, rounds):
-    stages = ("flattening", "lengthening", "overshoot", "tuning", "feedback")
+    stages = ("flattening", "lengthening", "overshoot", "tuning")
     return _tries(_skerry(ddp), rounds, *(f"{rounds} without={stage}" for stage in stages))
 
 

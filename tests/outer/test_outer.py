@@ -40,7 +40,7 @@ def commit(shared, momentum, step, method, turn):
 
 
 def step_for(mean, momentum, method=EXACT, turn=TURN, **facts):
-    data, _ = rule.propose(mean.clone(), momentum, None, method, turn, **facts)
+    data = rule.propose(mean.clone(), momentum, method, turn, **facts)
     return codec.decode(data).view(mean.shape)
 
 
@@ -71,9 +71,9 @@ def test_flattening_keeps_the_norm_and_untouched_rows(shape):
 @pytest.mark.parametrize("shape", [(), (0,), (0, 3), (1,), (1, 1), (5, 1), (70, 70)])
 @pytest.mark.parametrize("size", [0, 1e-35, 1, 1e25])
 def test_odd_shapes_and_sizes_give_finite_steps(shape, size):
-    shared, momentum, residual = torch.zeros(shape), torch.zeros(shape, dtype=torch.bfloat16), None
+    shared, momentum = torch.zeros(shape), torch.zeros(shape, dtype=torch.bfloat16)
     for _ in range(3):
-        step, residual = rule.propose(torch.randn(shape) * size, momentum, residual, USUAL, TURN, size)
+        step = rule.propose(torch.randn(shape) * size, momentum, USUAL, TURN, size)
         commit(shared, momentum, step, USUAL, TURN)
     assert shared.isfinite().all()
     assert size or not shared.any()
@@ -87,25 +87,16 @@ def test_the_classic_rule_is_torchs_nesterov_momentum():
         mean, turn = torch.randn(6, 5), replace(TURN, last=number == 9)
         expected.grad = -mean
         optimizer.step()
-        commit(shared, momentum, rule.propose(mean, momentum, None, method, turn)[0], method, turn)
+        commit(shared, momentum, rule.propose(mean, momentum, method, turn), method, turn)
     torch.testing.assert_close(shared, expected.detach())
 
 
 @pytest.mark.parametrize("method", [USUAL, EXACT, replace(USUAL, flatten=False)])
 def test_a_proposal_changes_no_state(method):
     momentum = torch.randn(80, 80).to(rule.state_dtype(method))
-    residual = codec.encode(torch.randn(80, 80), None, 8)
-    before = (momentum.clone(), residual.body.clone())
-    rule.propose(torch.randn(80, 80), momentum, residual, method, TURN)
-    assert all(map(torch.equal, (momentum, residual.body), before))
-
-
-def test_the_next_step_undoes_part_of_the_rounding_error():
-    mean, momentum = torch.randn(80, 80), torch.zeros(80, 80)
-    first, residual = rule.propose(mean.clone(), momentum, None, USUAL, TURN)
-    second, _ = rule.propose(torch.zeros(80, 80), momentum, residual, USUAL, TURN)
-    error = mean.flatten() - codec.decode(first)
-    assert (error - codec.decode(second)).norm() < 0.6 * error.norm()
+    before = momentum.clone()
+    rule.propose(torch.randn(80, 80), momentum, method, TURN)
+    assert torch.equal(momentum, before)
 
 
 def test_the_step_is_the_plain_mean_wherever_a_bold_one_is_unsafe():
@@ -184,7 +175,6 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
     optimizers = [make_optimizer(own.parameters()) for own in models]
     tensors = list(zip(model.parameters(), *(own.parameters() for own in models), strict=True))
     momenta = [torch.zeros_like(shared, dtype=rule.state_dtype(method)) for shared, *_ in tensors]
-    residuals = [None] * len(tensors)
 
     def loss(own, size):
         inputs, noise = torch.randn(2, size, len(target), generator=generator)
@@ -198,9 +188,7 @@ def train(model, make_optimizer, target, method, every, steps, islands=2):
             sent = [codec.encode(w, shared, bits) for w in weights]
             updates = torch.stack([codec.decode(data) for data in sent])
             mean, typical = updates.mean(0).view(shared.shape), float(updates.norm()) / math.sqrt(islands)
-            step, residuals[index] = rule.propose(
-                mean, momenta[index], residuals[index], method, turn, typical, float(shared.norm())
-            )
+            step = rule.propose(mean, momenta[index], method, turn, typical, float(shared.norm()))
             rounds.append((sent, step, turn))
         return rounds
 

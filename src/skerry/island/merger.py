@@ -22,7 +22,6 @@ from skerry.link import local
 from skerry.link.payloads import TileData
 from skerry.outer import rule
 from skerry.outer.method import Settings
-from skerry.protocol.state import Key
 from skerry.tensors.boxes import Box, dtype_of, from_bytes, memory
 from skerry.tensors.layout import Tile
 
@@ -85,8 +84,6 @@ class TileMerger:
         self._rounds: dict[int, int] = {}
         """The last round that each tile's momentum holds."""
         self._plan, self._rank, self._device = plan, rank, device
-        self._residuals: dict[int, tuple[Key | None, Code]] = {}
-        """The rounding error of a tile's last step, with its proposal's key until that commits."""
         self._waiting: dict[int, deque[tuple[local.Facts, memoryview]]] = {}
         """Each tile's committed steps that its momentum has yet to take."""
         self._copies: dict[int, tuple[Tensor, int]] = {}
@@ -131,9 +128,6 @@ class TileMerger:
 
     def commit(self, facts: local.Facts, index: int, step: memoryview) -> None:
         """Every island follows the momentum, so that any can become the tile's owner."""
-        key, residual = self._residuals.pop(index, (None, None))
-        if residual and key == facts.key:
-            self._residuals[index] = (None, residual)
         with self.lock:
             self._waiting.setdefault(index, deque()).append((facts, step))
 
@@ -166,7 +160,6 @@ class TileMerger:
             self._rounds[index] = first = min(parts.values(), default=0)
             self._ahead[index] = {box: round for box, round in parts.items() if round > first}
             self._copies.pop(index, None)
-            self._residuals.pop(index, None)
 
     def renumber(self, round: int) -> None:
         """From now on, the momentum counts as of that round."""
@@ -204,23 +197,19 @@ class TileMerger:
     def _step(self, job: local.Merge, tile: Tile, mean: _Mean) -> bytes:
         part = mean.total / (mean.total + job.facts.idle_weight)
         values = mean.values.mul_(part) if job.facts.idle_weight else mean.values
-        # The error of a proposal that was given up belongs to no step.
-        key, residual = self._residuals.pop(job.tile, (None, None))
         settings, turn = self._rule(job.facts)
-        step, residual = rule.propose(
+        step = rule.propose(
             values.view(tile.box.shape[-2:]) if tile.spec.stacked else values,
             self._newest(job.tile),
-            None if key else residual,
             settings,
             replace(turn, averaged=mean.follows),
             part * math.sqrt(mean.square),
             math.inf if self._adapts_frozen else mean.weights,
             self._device,
         )
-        if residual:
-            self._residuals[job.tile] = (job.facts.key, residual)
         return write_step(step, mean.zeros)
 
     def _rule(self, facts: local.Facts) -> tuple[Settings, rule.Turn]:
-        turn = rule.Turn(facts.contributors, facts.clock, facts.last, facts.islands == 1, plain=facts.plain)
+        known = (facts.contributors, facts.clock, facts.last, facts.islands == 1)
+        turn = rule.Turn(*known, plain=facts.plain, led=facts.led)
         return self._plan.among(facts.islands, facts.schedule), turn

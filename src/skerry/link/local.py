@@ -155,6 +155,7 @@ class Facts(Struct, frozen=True, array_like=True):
     schedule: Schedule = UNFITTED
     idle_weight: int = 0
     plain: bool = False
+    led: bool = False
 
 
 class Merge(_Local, frozen=True):

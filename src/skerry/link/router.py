@@ -249,4 +249,5 @@ def _facts(before: State, entry: Entry) -> local.Facts:
         before.schedule,
         round.idle_weight,
         round.plain,
+        round.leader is not None,
     )

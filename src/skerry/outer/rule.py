@@ -17,8 +17,6 @@ from skerry.link.specs import UNCOMPRESSED
 from skerry.outer.flatten import flatten_
 from skerry.outer.method import Settings
 
-_FEEDBACK = 0.5
-"""The share of a step's rounding error that the next one undoes. Training repairs the rest by itself."""
 _DOUBT, _OVERSHOOT = -0.2, -0.45
 """Cosines of the mean with the momentum. Between them, the full step fades to the plain mean."""
 _TUNING, _REMAKING = 0.2, 0.4
@@ -49,6 +47,8 @@ class Turn:
     """The tile is itself an average of weights, which momentum would carry past them."""
     plain: bool = False
     """The updates were made with the same gradients, or over an outage."""
+    led: bool = False
+    """The step is one island's update, as it is. It builds momentum all the same."""
 
 
 def state_dtype(settings: Settings) -> torch.dtype:
@@ -64,22 +64,21 @@ def closing_bits(settings: Settings) -> float:
 def propose(
     mean: Tensor,
     momentum: Tensor,
-    residual: Code | None,
     settings: Settings,
     turn: Turn,
     typical_norm: float | None = None,
     weights_norm: float = 0.0,
     device: torch.device | None = None,
-) -> tuple[Code, Code | None]:
-    """The owner's part: the encoded step for one tile, and the residual to keep if it commits.
+) -> Code:
+    """The owner's part: the encoded step for one tile. Training repairs what its rounding drops.
 
     `typical_norm` is the root mean square of the norms of the islands' updates, weighted as `mean` is, and
     `weights_norm` is the norm of the shared weights. All lie on the host, and `device` helps to flatten.
-    `mean` may be overwritten. The other tensors are not, since the round may yet abort.
+    `mean` may be overwritten. The momentum is not, since the round may yet abort.
     """
     step, trust = mean.contiguous(), 0.0
-    if _is_plain_mean(settings, turn):
-        return codec.encode(step, None, _step_bits(settings, turn, trust)), None
+    if turn.led or _is_plain_mean(settings, turn):
+        return codec.encode(step, None, _step_bits(settings, turn, trust))
     momentum = momentum.view(step.shape)
     if not (settings.flatten or turn.averaged):
         step.mul_(settings.lr * (1 + settings.momentum)).add_(
@@ -87,14 +86,7 @@ def propose(
         )
     elif not turn.averaged:
         trust = _flattened_step_(step, momentum, settings, turn, typical_norm, weights_norm, device)
-    bits = _step_bits(settings, turn, trust)
-    if bits == UNCOMPRESSED:
-        return codec.encode(step, None, bits), None
-    if residual is not None:
-        codec.add_into(step, residual, _FEEDBACK)
-    data = codec.encode(step, None, bits)
-    codec.add_into(step, data, -1.0)
-    return data, codec.encode(step, None, 8)
+    return codec.encode(step, None, _step_bits(settings, turn, trust))
 
 
 def commit(momentum: Tensor, step: Code, settings: Settings, turn: Turn) -> None:

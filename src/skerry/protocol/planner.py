@@ -301,7 +301,7 @@ class Planner:
             tuple(notes),
             last=not active,
             schedule=schedule,
-            plain=plain or leader is not None,
+            plain=plain,
             leader=leader,
             idle_weight=idle_weight,
             largest=verdict.largest,

@@ -10,11 +10,13 @@ LEADING = 2**40
 """The weight of a leader's update, where each other one has 1."""
 LEADS = (
     "merges are too rare for how fast the weights still change, and a mean would be worse than any one "
-    "island. All take this island's weights until the run is three turns long"
+    "island. All take this island's weights for the first few merges"
 )
 
-_LONG_TURN, _YOUNG = 60, 3
-"""Steps, and turns of that length. docs/performance.md has the measurements."""
+_LONG_TURN = 60
+"""Steps. docs/performance.md has the measurements behind these constants."""
+_FEWEST_TURNS, _MOST_TURNS = 1.3, 3.0
+"""For which a run is young: one for each time that an update was twice the size of the weights."""
 _NEARLY = 0.8
 _TURNS = 4
 """Times the steps by which an island may lag. The uneven end of a run then does not move a median."""
@@ -75,7 +77,7 @@ class Lead:
 
     def __init__(self) -> None:
         self._leader: Id | None = None
-        self._decided_at = 0
+        self._decided_at, self._remade = 0, 0.0
 
     def choose(
         self, updates: Mapping[Id, Offer], turn: int, clock: int, first: Id, finishing: Container[Id]
@@ -88,10 +90,12 @@ class Lead:
         if len(updates) < 2 or any(offer.exchanged for offer in updates.values()):
             return None
         turn = max(turn, min(offer.steps for offer in updates.values()))
-        if turn < _LONG_TURN or _YOUNG * turn < clock:
+        remade = min(offer.norm / offer.weights if offer.weights else 0.0 for offer in updates.values())
+        self._remade = max(self._remade, remade)
+        if turn < _LONG_TURN or clock > turn * min(max(self._remade / 2, _FEWEST_TURNS), _MOST_TURNS):
             return None
         if leader in updates:
             self._leader = leader
-        elif all(offer.norm > offer.weights for offer in updates.values()):
+        elif remade > 1:
             self._leader = max(updates, key=lambda id: updates[id].weight * (1 if id == first else _NEARLY))
         return self._leader

@@ -122,7 +122,7 @@ class Round(Struct, frozen=True, array_like=True):
     schedule: Schedule = UNFITTED
     """For the rounds after it."""
     plain: bool = False
-    """Its updates take their plain mean: they were made with the same gradients, over an outage, or led."""
+    """Its updates take their plain mean: they were made with the same gradients, or over an outage."""
     idle_weight: Count = 0
     """The weight of islands that count as an update of zero."""
     largest: float = 0.0
