@@ -13,10 +13,12 @@ LEADS = (
     "island. All take this island's weights for the first few merges"
 )
 
-_LONG_TURN = 60
-"""Steps. docs/performance.md has the measurements behind these constants."""
 _FEWEST_TURNS, _MOST_TURNS = 1.3, 3.0
-"""For which a run is young: one for each time that an update was twice the size of the weights."""
+"""For which a run is young: one for each time that an update was three times the size of the weights."""
+_HARMLESS = 75
+"""Steps. Where those turns take no more, a mean does well. docs/performance.md has the measurements."""
+_NUDGE = 0.25
+"""An update of up to this share of the weights is fine-tuning, which averages well."""
 _NEARLY = 0.8
 _TURNS = 4
 """Times the steps by which an island may lag. The uneven end of a run then does not move a median."""
@@ -92,10 +94,11 @@ class Lead:
         turn = max(turn, min(offer.steps for offer in updates.values()))
         remade = min(offer.norm / offer.weights if offer.weights else 0.0 for offer in updates.values())
         self._remade = max(self._remade, remade)
-        if turn < _LONG_TURN or clock > turn * min(max(self._remade / 2, _FEWEST_TURNS), _MOST_TURNS):
+        youth = turn * min(max(self._remade / 3, _FEWEST_TURNS), _MOST_TURNS)
+        if youth <= _HARMLESS or clock > youth:
             return None
         if leader in updates:
             self._leader = leader
-        elif remade > 1:
+        elif remade > _NUDGE:
             self._leader = max(updates, key=lambda id: updates[id].weight * (1 if id == first else _NEARLY))
         return self._leader
