@@ -15,7 +15,7 @@ LEADS = (
 
 _FEWEST_TURNS, _MOST_TURNS = 1.3, 3.0
 """For which a run is young: one for each time that an update was three times the size of the weights."""
-_HARMLESS = 75
+_HARMLESS = 60
 """Steps. Where those turns take no more, a mean does well. docs/performance.md has the measurements."""
 _NUDGE = 0.25
 """An update of up to this share of the weights is fine-tuning, which averages well."""
