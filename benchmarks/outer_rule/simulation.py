@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from skerry.island.gradients import Gradients, mean_of
+from skerry.island.gradients import Gradients, Summer
 from skerry.island.plan import Plan
 from skerry.island.replica import Replica
 from skerry.link import local
@@ -37,8 +37,11 @@ class Islands:
         ]
 
     def average_gradients(self):
-        parts = [(1, [piece for sent in own.encode() for piece in sent.pieces]) for own in self._gradients]
-        means = {piece.tile: piece.data for piece in mean_of(local.Sum(None, 0, parts), self._plan).pieces}
+        share = 1 / len(self._gradients)
+        parts = [
+            (share, [piece for sent in own.encode() for piece in sent.pieces]) for own in self._gradients
+        ]
+        means = {piece.tile: piece.data for piece in Summer(self._plan).add(local.Sum(None, 0, parts)).pieces}
         self.sent += 2 * sum(map(len, means.values())) * (1 - 1 / len(parts))
         for own in self._gradients:
             own.replace(means.keys(), means)

@@ -75,6 +75,16 @@ def as_an_island(folder):
     weights = {n: w.full_tensor() if hasattr(w, "full_tensor") else w for n, w in model.state_dict().items()}
     torch.save(weights, f"{folder}/{rank}.pt")
 
+    # More than an owner takes before it answers, in tiles too large to be summed from one message.
+    large = nn.ParameterList(torch.zeros(2048, 2048) for _ in range(5))
+    diloco = skerry.DiLoCo(large, method=skerry.Method.exact())
+    for place, weight in enumerate(large):
+        weight.grad = torch.full_like(weight, place + rank)
+    diloco.average_gradients()
+    for place, weight in enumerate(large):
+        assert (weight.grad - place - 2).abs().max() < 1e-5
+    diloco.finish()
+
 
 if __name__ == "__main__":
     as_an_island(json.loads(sys.argv[1])["into"])

@@ -135,18 +135,29 @@ class Gradients:
             flat.carried.mul_(self._scale)
 
 
-def mean_of(job: local.Sum, plan: Plan) -> local.Summed:
+class Summer:
     """On an owner's side thread. An island with no gradient of a tile counts as zero, as under DDP."""
-    total, means = sum(weight for weight, _ in job.parts), dict[int, Tensor]()
-    for weight, piece in ((weight, piece) for weight, pieces in job.parts for piece in pieces):
-        # What cannot be read is left out. The rounds name an island that sends such things.
-        with contextlib.suppress(ValueError, IndexError, msgspec.DecodeError):
-            whole, encoded = plan.tiles[piece.tile].box, _encoded.decode(piece.data)
-            if (box := encoded.box or whole).overlap(whole) == box:
-                code = codec.unpack(encoded.data, box.numel)
-                if piece.tile not in means:
-                    means[piece.tile] = torch.zeros(whole.shape, dtype=torch.float32, device=HOST)
-                codec.add_into(means[piece.tile][box.within(whole)], code, weight / total)
-    codes = ((tile, codec.encode(mean, None, _bits(plan))) for tile, mean in means.items())
-    pieces = [TileData(tile, memoryview(codec.pack(code))) for tile, code in codes]
-    return local.Summed(job.go, job.batch, pieces)
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._means = plan, dict[int, Tensor]()
+
+    def add(self, job: local.Sum) -> local.Summed | None:
+        """Returns nothing while more are to come."""
+        for share, piece in ((share, piece) for share, pieces in job.parts for piece in pieces):
+            # What cannot be read is left out. The rounds name an island that sends such things.
+            with contextlib.suppress(ValueError, IndexError, msgspec.DecodeError):
+                self._add(piece, share)
+        if job.more:
+            return None
+        means, self._means = self._means, {}
+        codes = ((tile, codec.encode(mean, None, _bits(self._plan))) for tile, mean in means.items())
+        pieces = [TileData(tile, memoryview(codec.pack(code))) for tile, code in codes]
+        return local.Summed(job.go, job.batch, pieces)
+
+    def _add(self, piece: TileData, share: float) -> None:
+        whole, encoded = self._plan.tiles[piece.tile].box, _encoded.decode(piece.data)
+        if (box := encoded.box or whole).overlap(whole) == box:
+            code = codec.unpack(encoded.data, box.numel)
+            if piece.tile not in self._means:
+                self._means[piece.tile] = torch.zeros(whole.shape, dtype=torch.float32, device=HOST)
+            codec.add_into(self._means[piece.tile][box.within(whole)], code, share)

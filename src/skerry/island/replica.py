@@ -45,7 +45,7 @@ class BareReplica:
     def __init__(self, plan: Plan, ranks: Ranks, shared: FlatWeights) -> None:
         self.plan, self.shared, self.round, self.taken, self._ranks = plan, shared, 0, 0, ranks
         helper = accelerator.for_side_threads(max(self.shared.devices, key=str))
-        self.merger = TileMerger(plan, ranks.rank, helper)
+        self.merger, self._summer = TileMerger(plan, ranks.rank, helper), gradients.Summer(plan)
         self.server = Server(plan, ranks, self.shared, self.merger)
         self.server.facts = self._facts
         self.has_momentum, self._fetching = False, True
@@ -74,7 +74,7 @@ class BareReplica:
         if isinstance(job, local.Merge):
             return self.merger.merge(job)
         if isinstance(job, local.Sum):
-            return gradients.mean_of(job, self.plan)
+            return self._summer.add(job)
         if isinstance(job, Read):
             return local.Transfer(answer) if (answer := self.server.answer(job)) else None
         index, round = job.piece.tile, job.facts.round

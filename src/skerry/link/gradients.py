@@ -2,14 +2,14 @@
 
 All islands cut the tiles into the same batches. Each batch has an owner, which sums it as soon as all have
 sent it, so both directions of a link are busy at once. After any mishap an island just starts again.
-What has to wait lies in the spool, so memory grows neither with the model nor with the islands.
+What has to wait lies in the sender's spool, so an owner holds little more than one batch of each island.
 """
 
 import asyncio
 import functools
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +19,11 @@ from msgspec.structs import replace
 from skerry.link import local, wire
 from skerry.link.orders import Rank
 from skerry.link.payloads import Spool, Stored, TileData
-from skerry.link.router import owners_of
+from skerry.link.router import MERGE_BYTES, owners_of
 from skerry.link.session import Session
 from skerry.log import log
 from skerry.protocol.node import Node
-from skerry.protocol.pairing import Go, Pairing, Ready
+from skerry.protocol.pairing import Go, Pairing, Ready, Taker
 from skerry.protocol.rules import BEAT
 from skerry.protocol.screening import SAME_BATCHES
 from skerry.protocol.state import Id
@@ -32,10 +32,14 @@ BATCH = 2**16
 """A batch takes whole tiles until it has this many values."""
 QUIET_SECONDS = 120.0
 """An island goes on alone if no mean comes for this long, though the leader has said that one will."""
+_UNANSWERED = 96 << 20
+"""Bytes that all islands together may have sent an owner, beside one batch each, before their means come."""
 
 GradientRequest = local.Gradient | local.Ready | local.Summed
 _Pieces = list[tuple[int, Stored]]
 """Each with its tile."""
+_Sum = tuple[Go, int, list[tuple[float, _Pieces]]]
+"""A batch, and each island's weight and pieces of it."""
 
 
 @dataclass
@@ -53,6 +57,7 @@ class _Exchange:
     arrived: set[int] = field(default_factory=set)
     """Tiles."""
     moved_at: float = 0.0
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
     senders: list[asyncio.Task[None]] = field(default_factory=list)
 
 
@@ -79,7 +84,7 @@ class GradientRouter:
         self._node, self._sessions, self._ranks, self._spawn = node, sessions, ranks, spawn
         self._pairing, self._started = Pairing(), False
         self._spool, self._summing = spool, asyncio.Semaphore(2 * len(ranks))
-        self._sums: asyncio.Queue[tuple[Go, int, list[tuple[float, _Pieces]]]] = asyncio.Queue()
+        self._sums = [asyncio.Queue[_Sum]() for _ in ranks]
         self._pieces: _Pieces = []
         self._parts: list[local.Ready] = []
         self._own: _Exchange | None = None
@@ -99,16 +104,24 @@ class GradientRouter:
         self._slots = functools.lru_cache(4)(functools.partial(owners_of, sizes))
 
     async def run(self) -> None:
-        """Has the ranks sum batches, as fast as the means can leave."""
+        await asyncio.gather(*map(self._feed, self._ranks, self._sums))
+
+    async def _feed(self, rank: Rank, sums: asyncio.Queue[_Sum]) -> None:
+        """Has the rank sum batches, as fast as the means can leave, and a few islands' at a time."""
         while True:
-            go, batch, parts = await self._sums.get()
+            go, batch, parts = await sums.get()
             await self._summing.acquire()
             for taker in go.takers:
                 if session := self._sessions.get(taker.island):
                     await session.room()
-            job = local.Sum(go, batch, [(weight, _read(pieces)) for weight, pieces in parts])
-            self._ranks[batch % len(self._ranks)].tell(job)
-            del job, parts
+            total, some, size = sum(weight for weight, _ in parts), [], 0
+            while parts:
+                weight, pieces = parts.pop(0)
+                some.append((weight / total, _read(pieces)))
+                if (size := size + sum(stored.size for _, stored in pieces)) > MERGE_BYTES or not parts:
+                    await rank.send(local.Sum(go, batch, some, more=bool(parts)))
+                    some, size = [], 0
+            del pieces
 
     def waiting(self) -> str | None:
         if not (self._own and (state := self._node.state)):
@@ -129,8 +142,7 @@ class GradientRouter:
                     self._begin()
             case local.Summed():
                 self._summing.release()
-                for taker in request.go.takers:
-                    self._send(taker.island, wire.Mean(taker.serial, request.batch, request.pieces))
+                self._spread(wire.Mean(request.go.takers, request.batch, request.pieces))
 
     def receive(self, sender: Id, message: wire.Gradients) -> None:
         match message:
@@ -183,6 +195,13 @@ class GradientRouter:
         elif session := self._sessions.get(to):
             session.send(message)
 
+    def _spread(self, mean: wire.Mean) -> None:
+        """All the takers' sessions send the same bytes."""
+        data = wire.encode(mean)
+        for session in filter(None, (self._sessions.get(taker.island) for taker in mean.takers)):
+            session.send_encoded(data)
+        self._deliver(mean)
+
     def _keep(self, pieces: list[TileData]) -> _Pieces:
         return [(piece.tile, self._spool.keep(piece.data)) for piece in pieces]
 
@@ -222,20 +241,35 @@ class GradientRouter:
         own.lacking, own.senders = set(range(len(slots))), []
         for place, owner in enumerate(own.ways if math.isfinite(own.ready.norm) else ()):
             theirs = {batch: batches[batch] for batch, at in enumerate(slots) if at == place}
-            own.senders.append(self._spawn(self._stream(owner, self._serial, theirs)))
+            own.senders.append(self._spawn(self._stream(own, owner, theirs)))
         for owner in own.ways:
             self._send(owner, own.ready)
 
-    async def _stream(self, owner: Id, serial: int, batches: dict[int, _Pieces]) -> None:
+    async def _stream(self, own: _Exchange, owner: Id, batches: dict[int, _Pieces]) -> None:
+        state, sent = self._node.state, deque[tuple[int, int]]()
+        room = _UNANSWERED // max(1, len(state.trainers) - 1 if state else 1)
         for batch, pieces in batches.items():
             if owner == self._node.me.id:
-                self._take(owner, serial, batch, pieces)
+                self._take(owner, own.ready.serial, batch, pieces)
             elif session := self._sessions.get(owner):
+                while room < 0:
+                    if sent[0][0] in own.lacking:
+                        own.answered.clear()
+                        await own.answered.wait()
+                    else:
+                        room += sent.popleft()[1]
                 await session.room()
-                session.send(wire.Gradient(serial, batch, _read(pieces)))
+                session.send(wire.Gradient(own.ready.serial, batch, _read(pieces)))
+                sent.append((batch, size := sum(stored.size for _, stored in pieces)))
+                room -= size
+
+    def _among(self, takers: tuple[Taker, ...]) -> _Exchange | None:
+        """This island's exchange, if it is one of theirs."""
+        own, me = self._own, self._node.me.id
+        return own if own and (me, own.ready.serial) in ((one.island, one.serial) for one in takers) else None
 
     def _deliver(self, mean: wire.Mean) -> None:
-        if not (own := self._own) or mean.serial != own.ready.serial or mean.batch not in own.lacking:
+        if not (own := self._among(mean.takers)) or mean.batch not in own.lacking:
             return
         by_rank = defaultdict(list)
         for piece in (piece for piece in mean.pieces if piece.tile < len(self._holders)):
@@ -245,6 +279,7 @@ class GradientRouter:
         for rank, pieces in by_rank.items():
             self._ranks[rank].tell(local.Mean(own.number, pieces))
         own.lacking.remove(mean.batch)
+        own.answered.set()
         own.moved_at = time.monotonic()
         if own.go and not own.lacking:
             self._end(complete=True)
@@ -289,8 +324,7 @@ class GradientRouter:
                 held.go = go
             for held in known:
                 self._sum_without(held)
-        own, me = self._own, self._node.me.id
-        if own and any((taker.island, taker.serial) == (me, own.ready.serial) for taker in go.takers):
+        if own := self._among(go.takers):
             own.go, own.moved_at = go, time.monotonic()
             if not (go.merges and own.lacking):
                 self._end(complete=go.merges)
@@ -325,7 +359,7 @@ class GradientRouter:
             del trigger.batches[batch]
         elif all(batch in held.batches for _, held in givers):
             parts = [(weight, held.batches.pop(batch)) for weight, held in givers]
-            self._sums.put_nowait((go, batch, parts))
+            self._sums[batch % len(self._sums)].put_nowait((go, batch, parts))
 
 
 def _read(pieces: _Pieces) -> list[TileData]:

@@ -301,11 +301,13 @@ class News(_Local, frozen=True):
 
 
 class Sum(_Local, frozen=True):
-    """To any rank of an owner: one batch of gradients, with each island's weight."""
+    """To any rank of an owner: one batch of gradients, with each island's share of the mean."""
 
     go: pairing.Go
     batch: int
     parts: list[tuple[float, list[TileData]]]
+    more: bool = False
+    """Other islands' parts follow."""
 
 
 class Mean(_Local, frozen=True):

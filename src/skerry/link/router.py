@@ -26,7 +26,7 @@ from skerry.protocol.messages import Offer
 from skerry.protocol.node import Node
 from skerry.protocol.state import Entry, Key, State
 
-_MERGE_BYTES = 8 << 20
+MERGE_BYTES = 8 << 20
 """A message to a merging rank takes islands' updates of a tile until it is this large."""
 _QUEUED_BYTES = 48 << 20
 """That may wait for all the ranks together."""
@@ -168,7 +168,7 @@ class Router:
                 for one, reader in zip(work, readers, strict=True):
                     updates.append((one.weight, pieces := await reader.take(tile)))
                     size, more = size + sum(map(len, pieces)), reader is not readers[-1]
-                    if size > _MERGE_BYTES or not more:
+                    if size > MERGE_BYTES or not more:
                         first = reader.place + 1 - len(updates)
                         await self._hand_over(local.Merge(facts, tile, updates, scales, first, total, more))
                         updates, size, pieces = [], 0, []

@@ -122,7 +122,9 @@ class Session:
                 self._start(self._send_frame(payload.id + start, wire.Frame(payload.id, start)))
             return payload.id, payload.total, new
 
-        data = wire.encode(message, name)
+        self.send_encoded(wire.encode(message, name), background)
+
+    def send_encoded(self, data: bytes, background: bool = False) -> None:
         if self.tunnel:
             return self.tunnel.send(wire.whole(data), background)
         if len(data) <= wire.SMALL:

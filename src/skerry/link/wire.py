@@ -16,12 +16,12 @@ from skerry.errors import Error
 from skerry.link.payloads import TileData
 from skerry.link.specs import RunSpec
 from skerry.protocol.messages import Message
-from skerry.protocol.pairing import Go, Ready
+from skerry.protocol.pairing import Go, Ready, Taker
 from skerry.protocol.position import NOWHERE, Position
 from skerry.protocol.state import Command, Count, Id, Island, Text
 from skerry.protocol.status import Status
 
-VERSION = 8
+VERSION = 9
 """Covers the greeting, the messages, the codec's bytes and the arithmetic that applies a step."""
 SERVICE, METHOD = "skerry.Link", "Lane"
 MAX_FRAME = 16 << 20
@@ -217,7 +217,7 @@ class Gradient(Struct, frozen=True, array_like=True, tag=132):
 class Mean(Struct, frozen=True, array_like=True, tag=133):
     """The answer to a `Gradient`."""
 
-    serial: Count
+    takers: tuple[Taker, ...]
     batch: Count
     pieces: list[TileData]
 
