@@ -97,7 +97,9 @@ GROUPS = {
     ],
     "long": [
         *_seeds(*_bounds(HEADLINE), *_bounds(CODE), _skerry(HEADLINE, "10Mbit"), _skerry(CODE, "10Mbit")),
-        *_seeds(_skerry(HEADLINE, "10Mbit", pace=PACE), _skerry(CODE, "metered", pace=0.025)),
+        *_seeds(*(_skerry(ddp, "10Mbit", pace=PACE) for ddp in (HEADLINE, CODE))),
+        *_seeds(_skerry(CODE, "metered", pace=0.025)),
+        _lone_pace(CODE, PACE),
         *(replace(ddp, method="lone", link="fast") for ddp in (HEADLINE, CODE)),
         _skerry(HEADLINE, "far", pace=PACE),
     ],

@@ -370,9 +370,10 @@ def test_a_missing_file_is_bad_input(tmp_path):
     ],
 )
 def test_a_real_torchrun_failure_is_explained(tmp_path, fault, cause):
-    (tmp_path / "job.py").write_text(
-        f"import os, time\nif os.environ['RANK'] == '1': {fault}\ntime.sleep(100)"
-    )
+    # A torchrun that is signalled while it starts its ranks leaves them running.
+    wait = "while os.getppid() == parent and time.monotonic() < end: time.sleep(0.1)"
+    start = "import os, time\nparent, end = os.getppid(), time.monotonic() + 100"
+    (tmp_path / "job.py").write_text(f"{start}\nif os.environ['RANK'] == '1': {fault}\n{wait}")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*torchrun, "--nproc-per-node", "2", tmp_path / "job.py"]
     log = subprocess.run(command, capture_output=True, env=clean_environment(), timeout=200).stderr
