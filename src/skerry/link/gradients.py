@@ -118,7 +118,8 @@ class GradientRouter:
             while parts:
                 weight, pieces = parts.pop(0)
                 some.append((weight / total, _read(pieces)))
-                if (size := size + sum(stored.size for _, stored in pieces)) > MERGE_BYTES or not parts:
+                size += _size(pieces)
+                if size > MERGE_BYTES or not parts:
                     await rank.send(local.Sum(go, batch, some, more=bool(parts)))
                     some, size = [], 0
             del pieces
@@ -260,7 +261,7 @@ class GradientRouter:
                         room += sent.popleft()[1]
                 await session.room()
                 session.send(wire.Gradient(own.ready.serial, batch, _read(pieces)))
-                sent.append((batch, size := sum(stored.size for _, stored in pieces)))
+                sent.append((batch, size := _size(pieces)))
                 room -= size
 
     def _among(self, takers: tuple[Taker, ...]) -> _Exchange | None:
@@ -360,6 +361,10 @@ class GradientRouter:
         elif all(batch in held.batches for _, held in givers):
             parts = [(weight, held.batches.pop(batch)) for weight, held in givers]
             self._sums[batch % len(self._sums)].put_nowait((go, batch, parts))
+
+
+def _size(pieces: _Pieces) -> int:
+    return sum(stored.size for _, stored in pieces)
 
 
 def _read(pieces: _Pieces) -> list[TileData]:
