@@ -125,7 +125,6 @@ GROUPS = {
         *(case for ddp in (HEADLINE, CODE, SHORT, TINY, FINETUNE, LORA) for case in _rates(ddp, 0.5, 2)),
         *(case for ddp in (TWO_TEXTS, FOUR_TEXTS, WIDE, IMAGES, SIXTEEN) for case in _rates(ddp, 0.5, 2)),
         *_rates(SIXTY_FOUR, 0.5, 2),
-        *_rates(replace(LORA, seed=1), 1.01),  # How far DDP scatters by itself.
         *(
             case
             for ddp in (HEADLINE, CODE, SHORT, TINY, FINETUNE, LORA)
